@@ -1,0 +1,132 @@
+"""Argument checks. Shapes are always checked; values are checked when they are concrete."""
+
+import difflib
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+# Wide enough for float32 rounding over a long row, and far below any real mistake.
+SUM_TOLERANCE = 1e-4
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def floats(name: str, value: Any) -> Array:
+    """`value` in the default float type, so that 1, 1.0 and float32(1) compile once."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(value, jax.Array):
+        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
+    if not isinstance(value, np.ndarray) and is_traced(value):
+        return jnp.asarray(value, dtype)
+    try:
+        if value is None:
+            raise TypeError("it is None")
+        with np.errstate(over="ignore"):
+            return jax.device_put(np.asarray(value, dtype))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from None
+
+
+def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], rule: str) -> None:
+    """Refuse the first entry of a concrete array for which `holds` is false."""
+    if is_traced(value):
+        return
+    array = np.asarray(value)
+    good = np.asarray(holds(array))
+    if not good.all():
+        index = np.unravel_index(np.argmin(good), good.shape)
+        raise ValueError(f"{entry(name, index)} is {array[index]:g}, but {rule}")
+
+
+def entry(name: str, index: tuple[Any, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def finite(name: str, value: Any) -> Array:
+    array = floats(name, value)
+    require(name, array, np.isfinite, "it must be finite")
+    return array
+
+
+def scalar(name: str, value: Any, *, positive: bool = False, most: float | None = None) -> Array:
+    """One number that is at least 0 (or above it), and finite unless `most` is infinite."""
+    array = floats(name, value)
+    shape(name, array, {"a single number": ()})
+    if positive:
+        require(name, array, lambda x: x > 0, "it must be above 0")
+    else:
+        require(name, array, lambda x: x >= 0, "it must be 0 or more")
+    if most is None:
+        return finite(name, array)
+    require(name, array, lambda x: x <= most, f"it must be at most {most:g}")
+    return array
+
+
+def count(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int:
+    """A size. Sizes fix array shapes, so they cannot be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} fixes array shapes, so it must be static under jit and vmap")
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if int(value) > most:
+        raise ValueError(f"{name} is {value:,}, above the limit of {most:,}")
+    return int(value)
+
+
+def shape(name: str, array: Any, allowed: dict[str, tuple[int | None, ...]]) -> None:
+    """Refuse any shape but the allowed ones, given by their axes' names. None is any size."""
+    for sizes in allowed.values():
+        if len(sizes) == array.ndim and all(
+            wanted in (None, given) for wanted, given in zip(sizes, array.shape, strict=True)
+        ):
+            return
+    wanted = " or ".join(
+        f"{axes} = {sizes}".replace("None", "any") if any(sizes) else axes
+        for axes, sizes in allowed.items()
+    )
+    raise ValueError(f"{name} has shape {array.shape}, but should be {wanted}")
+
+
+def distributions(name: str, value: Any) -> None:
+    """The last axis holds probabilities that sum to 1."""
+    if is_traced(value):
+        return
+    require(name, value, lambda x: np.isfinite(x) & (x >= 0), "it must be a probability")
+    totals = np.asarray(value).sum(-1, dtype=np.float64)
+    wrong = np.abs(totals - 1) > SUM_TOLERANCE
+    if wrong.any():
+        index = np.unravel_index(np.argmax(wrong), wrong.shape)
+        raise ValueError(f"{entry(name, index)} sums to {totals[index]:.6g}, but must sum to 1")
+
+
+def indices(name: str, value: Any, size: int) -> Array:
+    """Whole numbers below `size`. JAX would clamp the others without a word."""
+    if not is_traced(value):
+        value = np.asarray(value)
+        if value.dtype.kind not in "iuf":
+            raise ValueError(f"{name} must be an array of whole numbers, not of {value.dtype}")
+        rule = f"it must be a whole number from 0 to {size - 1}"
+        require(name, value, lambda x: (x >= 0) & (x < size) & (x == np.floor(x)), rule)
+        return jax.device_put(value.astype(np.int32))
+    return jnp.asarray(value, jnp.int32)
+
+
+def choice(name: str, value: Any, options: Iterable[str]) -> str:
+    """One of `options`; a misspelt one is refused with the nearest."""
+    options = list(options)
+    if isinstance(value, str) and value in options:
+        return value
+    nearest = difflib.get_close_matches(str(value), options, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise ValueError(f"unknown {name} {value!r}.{hint} The choices are: {', '.join(options)}")

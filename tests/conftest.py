@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def data():
+    """The folder of public data sets, which is not distributed with the project."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are absent")
+    return folder
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
