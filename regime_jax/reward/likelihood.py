@@ -1,0 +1,82 @@
+"""The Bradley–Terry likelihood with a ridge, and its first two derivatives."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from regime_jax.tracing import record
+
+
+@record
+class Objective:
+    """Σ weight · negative log-likelihood + Σ ridge · θ²/2, over a flat θ.
+
+    The methods take the margins, `differences @ theta`, so that solvers can keep them.
+    """
+
+    differences: Float[Array, "N D"]
+    labels: Float[Array, "N"]
+    weights: Float[Array, "N"]
+    ridge: Float[Array, "D"]
+
+    def with_ridge(self, ridge: Float[Array, "D"]) -> "Objective":
+        return dataclasses.replace(self, ridge=ridge)
+
+    def value(self, theta: Float[Array, "D"]) -> Float[Array, ""]:
+        margins = self.differences @ theta
+        losses = self.labels * jax.nn.softplus(-margins)
+        losses += (1 - self.labels) * jax.nn.softplus(margins)
+        return self.weights @ losses + self.ridge @ theta**2 / 2
+
+    def slopes(self, margins: Float[Array, "N"]) -> Float[Array, "N"]:
+        """Each row's σ(margin) − label, without the cancellation near σ = 1."""
+        upset = upset_probability(margins)
+        return self.weights * jnp.where(margins > 0, (1 - self.labels) - upset, upset - self.labels)
+
+    def curvatures(self, margins: Float[Array, "N"]) -> Float[Array, "N"]:
+        upset = upset_probability(margins)
+        return self.weights * upset * (1 - upset)
+
+    def gradient(self, theta: Float[Array, "D"], margins: Float[Array, "N"]) -> Float[Array, "D"]:
+        return self.slopes(margins) @ self.differences + self.ridge * theta
+
+    def information(self, margins: Float[Array, "N"]) -> Float[Array, "D D"]:
+        """The Hessian without the ridge."""
+        return gram(self.differences, self.curvatures(margins))
+
+
+def objective_of(
+    differences: Float[Array, "N *shape"], labels: Float[Array, "N"], weights: Float[Array, "N"]
+) -> Objective:
+    """Flatten the differences, and give skipped labels no weight. The ridge starts at 0."""
+    skipped = jnp.isnan(labels)
+    flat = jax.lax.collapse(differences, 1)
+    ridge = jnp.zeros(flat.shape[1], flat.dtype)
+    return Objective(flat, jnp.where(skipped, 0.5, labels), jnp.where(skipped, 0, weights), ridge)
+
+
+def upset_probability(margins: Float[Array, "N"]) -> Float[Array, "N"]:
+    # `abs` would have the wrong derivative at 0, where every identical pair sits.
+    return jax.nn.sigmoid(jnp.where(margins > 0, -margins, margins))
+
+
+def gram(rows: Float[Array, "N D"], weights: Float[Array, "N"]) -> Float[Array, "D D"]:
+    return (rows * weights[:, None]).T @ rows
+
+
+def inverse_root(information: Float[Array, "D D"], ridge: Float[Array, "D"]) -> Float[Array, "D D"]:
+    """W with WWᵀ = (information + diag(ridge))⁻¹.
+
+    A ridge that would be lost in the information's rounding is raised to that level, so that the
+    factorisation survives duplicated features.
+    """
+    diagonal = jnp.diagonal(information)
+    added = jnp.maximum(ridge, 32 * jnp.finfo(ridge.dtype).eps * diagonal)
+    added = jnp.where(added > 0, added, 1)
+    identity = jnp.eye(len(ridge), dtype=ridge.dtype)
+    lower = jax.lax.linalg.cholesky(information + identity * added, symmetrize_input=False)
+    return jax.lax.linalg.triangular_solve(
+        lower, identity, left_side=True, lower=True, transpose_a=True
+    )
