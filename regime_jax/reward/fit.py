@@ -1,76 +1,152 @@
-"""The reward fit."""
+"""The Bradley–Terry fit of a linear reward: step 4 of Algorithm 1."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from regime_jax.reward.evidence import estimate, prior
-from regime_jax.reward.likelihood import inverse_root, objective_of
-from regime_jax.reward.newton import step_length
+from regime_jax import checks
+from regime_jax.linalg import safe_divide, safe_norm, safe_sqrt
+from regime_jax.reward import arguments, evidence, implicit
+from regime_jax.reward.constraint import minimise_within
+from regime_jax.reward.descent import full_tolerance
+from regime_jax.reward.diagnostics import diagnose, free_directions
+from regime_jax.reward.likelihood import objective_of
+from regime_jax.reward.solvers import Solution, minimise
 from regime_jax.tracing import kernel, record
+
+NEWTON_LIMIT = 200
+OPTIMIZER_LIMIT = 10_000
 
 
 @record
 class Fit:
-    theta: Array
-    standard_errors: Array
-    converged: Array
-    separated: Array
-    unidentified: Array
-    rank: Array
-    ridge: Array
-    covariance: Array
+    """A fitted reward. `*shape` is that of one difference, and D is its size.
+
+    Attributes:
+        theta: the reward's weights.
+        standard_errors: infinite for an unidentified weight that has no ridge.
+        converged: false if the iteration limit was hit, or a traced input held a NaN.
+        separated: the likelihood rises for ever along this weight, so only the ridge, the radius
+            or rounding error gives it a size.
+        unidentified: this feature never differs, or is a combination of others.
+        rank: of the labelled differences.
+        ridge: the penalty on each weight.
+        covariance: the Laplace posterior's. It takes no account of the radius.
+    """
+
+    theta: Float[Array, "*shape"]
+    standard_errors: Float[Array, "*shape"]
+    converged: Bool[Array, ""]
+    separated: Bool[Array, "*shape"]
+    unidentified: Bool[Array, "*shape"]
+    rank: Int[Array, ""]
+    ridge: Float[Array, "*shape"]
+    covariance: Float[Array, "D D"]
+
+
+def fit_reward(
+    differences: ArrayLike,
+    labels: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike | None = None,
+    radius: ArrayLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    scale: ArrayLike | None = None,
+    max_iterations: int | None = None,
+) -> Fit:
+    """Minimise Σ weight · negative log-likelihood + ridge/2 · ‖θ‖², within ‖θ_h‖ ≤ radius.
+
+    It is differentiable in every array argument. Under `jit`, fields that go unused cost nothing.
+
+    Args:
+        differences: `[N, d]`, or `[N, H, d]` for a reward at each step: second minus first.
+        labels: `[N]`. 1: the second is preferred. 0: the first. 0.5: a tie. NaN: skipped.
+        weights: `[N]`, how many times each row counts.
+        ridge: 0 is the plain maximum likelihood. Left out, it is chosen from the data.
+        radius: the paper's B. Left out, there is no constraint.
+        optimizer: any optax optimizer. Left out, a quasi-Newton method.
+        scale: `[d]`, each feature's natural unit, for the chosen ridge only. Left out, it is the
+            size of the feature's differences where they are not 0.
+        max_iterations: for each solve. Left out, 200, or 10,000 with an `optimizer`.
+    """
+    differences, labels = arguments.comparisons(differences, labels)
+    if weights is not None:
+        weights = arguments.non_negative("weights", weights, {"[N]": labels.shape})
+    if ridge is not None:
+        ridge = checks.scalar("ridge", ridge)
+    if radius is not None:
+        radius = checks.scalar("radius", radius, positive=True, most=np.inf)
+    if scale is not None:
+        scale = arguments.scale(scale, differences.shape[1:])
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(
+            f"optimizer must be an optax optimizer, such as optax.adam(0.1), not {optimizer!r}"
+        )
+    if max_iterations is None:
+        max_iterations = NEWTON_LIMIT if optimizer is None else OPTIMIZER_LIMIT
+    limit = checks.count("max_iterations", max_iterations)
+    return fitted(differences, labels, weights, ridge, radius, scale, optimizer, limit)
 
 
 @kernel("optimizer")
-def fit_reward(
-    differences,
-    labels,
-    *,
-    weights=None,
-    ridge=None,
-    radius=None,
-    optimizer=None,
-    scale=None,
-    max_iterations=50,
-):
+def fitted(
+    differences: Float[Array, "N *shape"],
+    labels: Float[Array, "N"],
+    weights: Float[Array, "N"] | None,
+    ridge: Float[Array, ""] | None,
+    radius: Float[Array, ""] | None,
+    scale: Float[Array, "..."] | None,
+    optimizer: optax.GradientTransformation | None,
+    limit: Int[Array, ""] | int,
+) -> Fit:
+    constant = jax.lax.stop_gradient
     shape = differences.shape[1:]
-    objective = objective_of(differences, labels, 1.0 if weights is None else weights)
+    data = objective_of(differences, labels, jnp.ones_like(labels) if weights is None else weights)
+    zero = jnp.zeros_like(data.ridge)
+    found = None
     if ridge is None:
-        scale = jnp.max(jnp.abs(differences), 0, initial=0) if scale is None else scale
-        empty = prior(shape, scale)
-        ridge = estimate(objective, empty.ridge.ravel(), empty).ridge
-    ridge = jnp.zeros(shape) + ridge
-    objective = objective.with_ridge(ridge.ravel())
-    rows = objective.differences
+        scale = evidence.natural_scale(data, shape[-1]) if scale is None else scale
+        scale = evidence.flat_scale(scale, shape)
+        found = evidence.estimate(data, scale, zero, 1 + zero[0], full_tolerance(), limit)
+        ridge = evidence.chosen_ridge(data, scale, found)
+    objective = minimised = data.with_ridge(zero + ridge)
 
-    def advance(state):
-        theta, _, _, count = state
-        margins = rows @ theta
-        factor = inverse_root(objective.information(margins), objective.ridge)
-        whitened = objective.gradient(theta, margins) @ factor
-        direction, descent = -factor @ whitened, whitened @ whitened
-        theta += direction * step_length(
-            objective, theta, margins, direction, rows @ direction, descent
-        )
-        return theta, factor, descent, count + 1
-
-    start = (0 * objective.ridge, jnp.diag(objective.ridge), 1.0, 0)
-    theta, factor, descent, _ = jax.lax.while_loop(
-        lambda state: (state[2] > 1e-5) & (state[3] < max_iterations), advance, start
-    )
-    theta = theta.reshape(shape)
     if radius is not None:
-        theta *= jnp.minimum(1, radius / jnp.linalg.norm(theta, axis=-1, keepdims=True))
-    signed = rows * (objective.weights * (objective.labels - 0.5))[:, None]
-    separated = (signed > 0).any(0) != (signed < 0).any(0)
+        steps = len(zero) // shape[-1]
+        solution, minimised = minimise_within(objective, radius, steps, optimizer, limit)
+    elif found is None or optimizer is not None:
+        solution = minimise(constant(objective), zero, optimizer, limit)
+    else:
+        solution = Solution(found.theta, found.factor, found.converged)
+    theta, converged = implicit.minimiser(minimised, solution.theta), solution.converged
+
+    factor = objective.factor(objective.differences @ theta)
+    if found is None:
+        # Of the θ that fit equally well, return the shortest: the limit of a vanishing ridge.
+        free = free_directions(constant(minimised), solution.factor)
+        shortest = theta - free @ (theta @ free)
+        inside = radius is None or jnp.all(safe_norm(shortest.reshape(shape)) <= radius)
+        theta = jnp.where(inside, shortest, theta)
+        factor -= free @ (free.T @ factor)
+        covariance = factor @ factor.T + safe_divide(free @ free.T, ridge)
+    else:
+        converged &= found.converged
+        factor = evidence.one_sided(factor, theta, found.share)
+        covariance = factor @ factor.T
+
+    rank, unidentified, separated = diagnose(constant(data))
+    unbounded = unidentified & (objective.ridge == 0)
+    errors = jnp.where(unbounded, jnp.inf, safe_sqrt(jnp.diagonal(covariance)))
     return Fit(
-        theta,
-        jnp.linalg.norm(factor, axis=1).reshape(shape),
-        descent <= 1e-5,
-        separated.reshape(shape),
-        (objective.weights @ rows**2 == 0).reshape(shape),
-        jnp.linalg.matrix_rank(objective.information(0 * objective.labels)),
-        ridge,
-        factor @ factor.T,
+        theta=theta.reshape(shape),
+        standard_errors=errors.reshape(shape),
+        converged=converged & jnp.all(jnp.isfinite(theta)),
+        separated=separated.reshape(shape),
+        unidentified=unidentified.reshape(shape),
+        rank=rank,
+        ridge=objective.ridge.reshape(shape),
+        covariance=covariance,
     )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax.reward.factor import inverse_root
 from regime_jax.tracing import record
 
 
@@ -46,6 +47,10 @@ class Objective:
         """The Hessian without the ridge."""
         return gram(self.differences, self.curvatures(margins))
 
+    def factor(self, margins: Float[Array, "N"]) -> Float[Array, "D D"]:
+        """W, where WWᵀ is the inverse of the Hessian."""
+        return inverse_root(self.information(margins), self.ridge)
+
 
 def objective_of(
     differences: Float[Array, "N *shape"], labels: Float[Array, "N"], weights: Float[Array, "N"]
@@ -63,20 +68,4 @@ def upset_probability(margins: Float[Array, "N"]) -> Float[Array, "N"]:
 
 
 def gram(rows: Float[Array, "N D"], weights: Float[Array, "N"]) -> Float[Array, "D D"]:
-    return (rows * weights[:, None]).T @ rows
-
-
-def inverse_root(information: Float[Array, "D D"], ridge: Float[Array, "D"]) -> Float[Array, "D D"]:
-    """W with WWᵀ = (information + diag(ridge))⁻¹.
-
-    A ridge that would be lost in the information's rounding is raised to that level, so that the
-    factorisation survives duplicated features.
-    """
-    diagonal = jnp.diagonal(information)
-    added = jnp.maximum(ridge, 32 * jnp.finfo(ridge.dtype).eps * diagonal)
-    added = jnp.where(added > 0, added, 1)
-    identity = jnp.eye(len(ridge), dtype=ridge.dtype)
-    lower = jax.lax.linalg.cholesky(information + identity * added, symmetrize_input=False)
-    return jax.lax.linalg.triangular_solve(
-        lower, identity, left_side=True, lower=True, transpose_a=True
-    )
+    return jnp.einsum("nd,ne->de", rows * weights[:, None], rows)

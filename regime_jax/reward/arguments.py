@@ -1,0 +1,44 @@
+"""Checks of the arguments that `fit_reward` and `posterior` share."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from regime_jax import checks
+
+CONVENTION = (
+    "a label is 1 if the second is preferred, 0 if the first, 0.5 for a tie (or any probability) "
+    "and NaN for a skip"
+)
+
+
+def comparisons(
+    differences: Any, labels: Any
+) -> tuple[Float[Array, "N *shape"], Float[Array, "N"]]:
+    differences = checks.finite("differences", differences)
+    checks.shape("differences", differences, {"[N, d]": (None,) * 2, "[N, H, d]": (None,) * 3})
+    if 0 in differences.shape[1:]:
+        raise ValueError(f"differences has shape {differences.shape}, so it has no features")
+    try:
+        labels = checks.floats("labels", labels)
+    except ValueError as error:
+        raise ValueError(f"{error}; {CONVENTION}") from None
+    checks.shape("labels", labels, {"[N]": differences.shape[:1]})
+    rule = f"{CONVENTION}. Recode any -1: it is a tie in some data sets and a loss in others"
+    checks.require("labels", labels, lambda x: ~((x < 0) | (x > 1)), rule)
+    return differences, labels
+
+
+def non_negative(name: str, value: Any, allowed: dict[str, tuple[int | None, ...]]) -> Array:
+    array = checks.floats(name, value)
+    checks.shape(name, array, allowed)
+    checks.require(
+        name, array, lambda x: np.isfinite(x) & (x >= 0), "it must be finite and 0 or more"
+    )
+    return array
+
+
+def scale(value: Any, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    allowed: dict[str, tuple[int | None, ...]] = {"a single number": (), "[d]": shape[-1:]}
+    return non_negative("scale", value, allowed | ({"[H, d]": shape} if len(shape) > 1 else {}))

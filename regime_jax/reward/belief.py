@@ -1,0 +1,101 @@
+"""The default estimate as a distribution, for designs that refit after every round of labels."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from regime_jax import checks
+from regime_jax.reward import arguments
+from regime_jax.reward.evidence import estimate, flat_scale, one_sided
+from regime_jax.reward.likelihood import objective_of
+from regime_jax.tracing import kernel, record
+
+# The last step is still taken, so what is left is far below the posterior's own spread.
+TOLERANCE = 0.02
+ITERATION_LIMIT = 40
+
+
+@record
+class Posterior:
+    """A normal distribution over θ, with covariance `factor @ factor.T` (D = theta.size).
+
+    `ridge` is the penalty on each weight, and `precision` that of the prior on θ·scale.
+    """
+
+    theta: Float[Array, "*shape"]
+    factor: Float[Array, "D D"]
+    ridge: Float[Array, "*shape"]
+    precision: Float[Array, ""]
+    converged: Bool[Array, ""]
+
+    def sample(self, key: PRNGKeyArray, count: int) -> Float[Array, "count *shape"]:
+        return draw(key, self, checks.count("count", count, least=0))
+
+
+def prior(shape: tuple[int, ...], scale: ArrayLike) -> Posterior:
+    """The posterior before any label: θ·scale is standard normal. `shape` is (d,) or (H, d)."""
+    shape = tuple(checks.count("each size in shape", size) for size in shape)
+    return standard_prior(shape, arguments.scale(scale, shape))
+
+
+def posterior(
+    differences: ArrayLike, labels: ArrayLike, *, scale: ArrayLike, start: Posterior | None = None
+) -> Posterior:
+    """`fit_reward`'s default estimate, to about 1%, without its diagnostics or its gradients.
+
+    Args:
+        differences: `[N, d]` or `[N, H, d]`. A row that is not yet asked has a NaN label.
+        labels: `[N]`, as for `fit_reward`.
+        scale: `[d]`, each feature's natural unit.
+        start: an earlier posterior. It saves iterations, and does not change the answer.
+    """
+    differences, labels = arguments.comparisons(differences, labels)
+    shape = differences.shape[1:]
+    scale = arguments.scale(scale, shape)
+    if start is None:
+        start = standard_prior(shape, scale)
+    if not isinstance(start, Posterior):
+        raise ValueError(f"start must be a Posterior, not a {type(start).__name__}")
+    checks.shape("start.theta", start.theta, {"the shape of one difference": shape})
+    return updated(differences, labels, scale, start)
+
+
+@kernel("shape")
+def standard_prior(shape: tuple[int, ...], scale: Float[Array, "..."]) -> Posterior:
+    scale = flat_scale(scale, shape)
+    return Posterior(
+        theta=jnp.zeros(shape, scale.dtype),
+        factor=jnp.diag(1 / scale),
+        ridge=scale.reshape(shape) ** 2,
+        precision=jnp.ones((), scale.dtype),
+        converged=jnp.array(True),
+    )
+
+
+@kernel()
+def updated(
+    differences: Float[Array, "N *shape"],
+    labels: Float[Array, "N"],
+    scale: Float[Array, "..."],
+    start: Posterior,
+) -> Posterior:
+    shape = start.theta.shape
+    scale = jax.lax.stop_gradient(flat_scale(scale, shape))
+    objective = objective_of(differences, labels, jnp.ones_like(labels))
+    # A failed round must not spoil the later ones.
+    theta = jnp.where(start.converged, start.theta.ravel(), 0)
+    precision = jnp.where(start.converged, start.precision, 1)
+    found = estimate(objective, scale, theta, precision, TOLERANCE, ITERATION_LIMIT)
+    return Posterior(
+        theta=found.theta.reshape(shape),
+        factor=one_sided(found.factor, found.theta, found.share),
+        ridge=(found.precision * found.share * scale**2).reshape(shape),
+        precision=found.precision,
+        converged=found.converged,
+    )
+
+
+@kernel("count")
+def draw(key: PRNGKeyArray, belief: Posterior, count: int) -> Float[Array, "count *shape"]:
+    noise = jax.random.normal(key, (count, belief.theta.size), belief.theta.dtype)
+    return belief.theta + (noise @ belief.factor.T).reshape(count, *belief.theta.shape)

@@ -1,0 +1,91 @@
+"""What the labels leave open: directions that they cannot see, and directions that they separate.
+
+Both are properties of the data, and do not depend on the ridge or on the weights' sizes.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from regime_jax.reward.descent import when
+from regime_jax.reward.factor import inverse_root
+from regime_jax.reward.likelihood import Objective, gram
+from regime_jax.reward.solvers import minimise
+
+SEPARATION_LIMIT = 100
+# With no ridge, the margins of separated rows pass this on their way to infinity.
+CERTAIN_MARGIN = 10
+# Whitened, a direction that the rows span has size near 1, and one that they miss near 1e-7.
+UNSEEN = 1e-4
+# A feature takes part in a subspace when its axis has this squared projection on it.
+INVOLVED = 1e-4
+# While no variance is inflated this much by the other features, the rank is plainly full.
+COLLINEAR = 1e3
+
+
+def diagnose(objective: Objective) -> tuple[Int[Array, ""], Bool[Array, "D"], Bool[Array, "D"]]:
+    """The rank, the features that are unidentified, and those that are separated."""
+    rows = objective.differences
+    used = (objective.weights > 0).astype(rows.dtype)
+    overlapping = used * ~certain_rows(objective, used)
+    moments = gram(rows, used)
+    whitening = inverse_root(moments, jnp.zeros_like(objective.ridge))
+
+    def involvement(_: Array) -> Float[Array, "2 D"]:
+        sizes = jnp.sqrt(jnp.diagonal(moments))
+        axes = whitening * jnp.where(sizes > 0, sizes, 1)[:, None]
+        whitened = rows @ whitening
+        bases = jax.lax.map(
+            lambda weights: unseen_basis(gram(whitened, weights), axes),
+            jnp.stack([used, overlapping]),
+        )
+        return jnp.sum(bases**2, -1)
+
+    doubtful = collinear(whitening, jnp.diagonal(moments)) | jnp.any(overlapping != used)
+    unseen, unbounded = when(doubtful, involvement, jnp.zeros((2, rows.shape[1]), rows.dtype))
+    rank = rows.shape[1] - jnp.round(jnp.sum(unseen)).astype(jnp.int32)
+    # Leaving out the certain rows frees the separated directions. The doubling keeps one unbeaten
+    # team from implicating the rest of a league, whose common level was free already.
+    return rank, unseen > INVOLVED, unbounded > jnp.minimum(2 * unseen, (1 + unseen) / 2) + INVOLVED
+
+
+def certain_rows(objective: Objective, used: Float[Array, "N"]) -> Bool[Array, "N"]:
+    """The rows that the plain maximum-likelihood fit predicts with certainty."""
+    decisive = (objective.labels == 0) | (objective.labels == 1)
+    zero = jnp.zeros_like(objective.ridge)
+    # Any doubt at all bounds a margin, so every soft label counts as a tie.
+    plain = Objective(objective.differences, jnp.where(decisive, objective.labels, 0.5), used, zero)
+    margins = plain.differences @ minimise(plain, zero, None, SEPARATION_LIMIT).theta
+    return (2 * plain.labels - 1) * margins > CERTAIN_MARGIN
+
+
+def collinear(factor: Float[Array, "D D"], diagonal: Float[Array, "D"]) -> Bool[Array, ""]:
+    """Whether a matrix may be singular, from its diagonal and its inverse's square root."""
+    return jnp.any((jnp.sum(factor**2, 1) * diagonal > COLLINEAR) | (diagonal == 0))
+
+
+def unseen_basis(moments: Float[Array, "D D"], axes: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """An orthonormal basis, padded with zero columns, of the directions that some rows miss.
+
+    `moments` are those of the whitened rows, and `axes` leads back from their coordinates.
+    Whitening first doubles the digits, so float32 can tell correlated features from equal ones.
+    """
+    sizes, directions = jnp.linalg.eigh(moments)
+    return jnp.linalg.qr(axes @ directions)[0] * (sizes < UNSEEN)
+
+
+def free_directions(objective: Objective, factor: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """A basis of the directions that no label sees, when the ridge is too small to hold them.
+
+    Rounding errors move θ freely along them. `factor` need only be roughly the Hessian's.
+    """
+    rows = objective.differences
+    diagonal = objective.weights @ rows**2 / 4
+    lost = jnp.max(objective.ridge) <= 256 * jnp.finfo(rows.dtype).eps * jnp.max(diagonal)
+
+    def basis(_: Array) -> Float[Array, "D D"]:
+        used = (objective.weights > 0).astype(rows.dtype)
+        whitening = inverse_root(gram(rows, used), jnp.zeros_like(diagonal))
+        return unseen_basis(gram(rows @ whitening, used), whitening)
+
+    return when(lost & collinear(factor, diagonal), basis, jnp.zeros_like(factor))
