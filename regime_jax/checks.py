@@ -130,3 +130,20 @@ def choice(name: str, value: Any, options: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(value), options, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"unknown {name} {value!r}.{hint} The choices are: {', '.join(options)}")
+
+
+def key(value: Any) -> Array:
+    """One random key, old-style or typed."""
+    if getattr(value, "shape", None) == (2,) and value.dtype == np.uint32:
+        return jax.random.wrap_key_data(value)
+    if not (isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)):
+        raise ValueError(f"key must be made by jax.random.key(seed), not {type(value).__name__}")
+    if value.ndim:
+        raise ValueError(f"key has shape {value.shape}: pass one key, or use jax.vmap for many")
+    return value
+
+
+def theta(value: Any, horizon: int, dimension: int) -> Array:
+    array = finite("theta", value)
+    shape("theta", array, {"[d]": (dimension,), "[H, d]": (horizon, dimension)})
+    return array

@@ -1,11 +1,15 @@
-"""Writing a file so that a crash leaves either the old contents or the new."""
+"""Reading arrays, and writing a file so that a crash leaves the old contents or the new."""
 
 import contextlib
 import os
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
 
 
 @contextlib.contextmanager
@@ -23,3 +27,15 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file. Pickled objects are refused, because they can run code."""
+    with open(path, "rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError(f"{path} is not an .npz file, as numpy.savez writes")
+        file.seek(0)
+        try:
+            return dict(np.load(file, allow_pickle=False))
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"cannot read {path}: {error}") from None

@@ -1,7 +1,7 @@
 """A covariance kept as a square root of its inverse, and norms that are safe at zero."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 
 def safe_sqrt(square: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -46,3 +46,9 @@ def quadratic_form(
 ) -> Float[Array, "*batch n"]:
     """xᵀΛ⁻¹x for each row x."""
     return jnp.sum((vectors @ factor) ** 2, -1)
+
+
+def first_best(scores: Float[Array, "n"]) -> Int[Array, ""]:
+    """The first of the scores that are best up to rounding, so that batching cannot change it."""
+    best = scores.max()
+    return jnp.argmax(scores >= best - 1e-4 * jnp.abs(best))

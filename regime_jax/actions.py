@@ -1,0 +1,193 @@
+"""REGIME-action (Algorithm 3): compare two actions in a state, instead of two trajectories.
+
+It assumes that the optimal advantage is linear, A*_h = φ_h·ξ_h, up to a function of the state, as
+it is in any linear MDP.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from regime_jax import checks
+from regime_jax.design.greedy import greedy_design
+from regime_jax.design.regime import MAX_PAIRS, PASSES, initial_root
+from regime_jax.linalg import first_best
+from regime_jax.mdp.dynamics import at, average, combine
+from regime_jax.mdp.finite import MDP, linear_scores
+from regime_jax.mdp.policies import TabularPolicy, choose
+from regime_jax.mdp.rollouts import follow, roller
+from regime_jax.planning.passes import forward_pass, solve, table_size
+from regime_jax.reward import Fit, fit_reward
+from regime_jax.teachers import Teacher
+from regime_jax.tracing import chunked_map, kernel, numbered_keys, record, take
+
+STARTS = 8
+
+
+@record
+class ActionDesign:
+    """N queries, dealt to the steps in turn, so that query n is about step n mod H.
+
+    For a direction v, π⁰ steers to the states where the actions differ most in v·φ. There it takes
+    the lowest action, and π¹ the highest.
+    """
+
+    directions: Float[Array, "N d"]
+    differences: Float[Array, "N d"]
+    model: MDP
+
+
+@record
+class ActionQueries:
+    """A state and two actions for each query, and the second's features minus the first's."""
+
+    steps: Int[Array, "N"]
+    states: Int[Array, "N"]
+    first: Int[Array, "N"]
+    second: Int[Array, "N"]
+    differences: Float[Array, "N d"]
+
+
+def select_action_pairs(
+    key: PRNGKeyArray, model: MDP, *, pairs: int, ridge: ArrayLike | None = None
+) -> ActionDesign:
+    """Maximise ‖E[φ_h(s,π⁰) − φ_h(s,π¹)]‖ in the Σ_h⁻¹ norm, with s drawn from π⁰ (equation 27).
+
+    `pairs` is the total over all steps.
+    """
+    if not isinstance(model, MDP) or model.sampled:
+        raise ValueError("action comparisons need a finite MDP, or a model of one")
+    pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
+    penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)
+    return ActionDesign(*_select(checks.key(key), model, pairs, penalty), model)
+
+
+def _policies(model: MDP, step: Array, direction: Array) -> tuple[Array, Array]:
+    """π⁰'s table `[H,A,S]`, and π¹'s at the step `[A,S]`."""
+    scores = combine(direction, at(model.feature_table, step))
+    (highest, second), (lowest, first) = choose(scores), choose(-scores)
+    now = (jnp.arange(model.horizon) == step)[:, None, None]
+    return jnp.where(now, first, solve(model, now * (highest + lowest))[1]), second
+
+
+@kernel("pairs")
+def _select(key: PRNGKeyArray, model: MDP, pairs: int, ridge: Array | None) -> tuple[Array, Array]:
+    model, ridge = jax.lax.stop_gradient((model, ridge))
+    root = initial_root(model, (model.dimension,), ridge)
+
+    def design(inputs: tuple[Array, PRNGKeyArray]) -> tuple[Array, Array]:
+        step, key = inputs
+
+        def difference(direction: Array) -> Array:
+            first, second = _policies(model, step, direction)
+            reached = forward_pass(model, first, lambda _, occupancy: occupancy.sum(0))[step]
+            return average(at(model.feature_table, step), (second - first[step]) * reached)
+
+        def search(key: PRNGKeyArray, factor: Array) -> tuple[Array, Array]:
+            def improve(whitened: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+                directions = whitened @ factor.T
+                differences = jax.vmap(difference)(directions)
+                return differences @ factor, (directions, differences)
+
+            starts = jax.random.normal(key, (STARTS, model.dimension))
+            whitened, passes = jax.lax.scan(improve, starts, length=PASSES)
+            return take(passes, (-1, first_best(jnp.sum(whitened**2, 1))))
+
+        return greedy_design(key, root, -(-pairs // model.horizon), search)
+
+    inputs = (jnp.arange(model.horizon), numbered_keys(key, model.horizon))
+    by_step = chunked_map(design, inputs, elements_each=STARTS * table_size(model))
+    return jax.tree.map(
+        lambda rows: rows.swapaxes(0, 1).reshape(-1, model.dimension)[:pairs], by_step
+    )
+
+
+def collect_actions(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> ActionQueries:
+    """Run each query's π⁰ to its step, and draw both policies' actions in the state reached."""
+    return _collect(checks.key(key), mdp, design)
+
+
+@kernel()
+def _collect(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> ActionQueries:
+    roll, model, pairs = roller(mdp), design.model, len(design.directions)
+
+    def query(inputs: tuple[PRNGKeyArray, Array, Array]) -> ActionQueries:
+        key, step, direction = inputs
+        for_episode, for_action = jax.random.split(key)
+        table, others = _policies(model, step, direction)
+        episode = follow(roll, for_episode, mdp, TabularPolicy(table.swapaxes(1, 2)))
+        state, first = episode.states[step], episode.actions[step]
+        second = jax.random.choice(for_action, mdp.actions, p=others[:, state])
+        features = at(model.feature_table, step, slice(None), slice(None), state)
+        return ActionQueries(step, state, first, second, features[:, second] - features[:, first])
+
+    inputs = (numbered_keys(key, pairs), jnp.arange(pairs) % mdp.horizon, design.directions)
+    return chunked_map(query, inputs, elements_each=table_size(model))
+
+
+def advantage_teacher(
+    key: PRNGKeyArray,
+    queries: ActionQueries,
+    mdp: MDP,
+    theta: Float[ArrayLike, "*H d"],
+    *,
+    teacher: Teacher | None = None,
+) -> Float[Array, "N"]:
+    """Prefers the second action with probability σ(A*(s,a¹) − A*(s,a⁰)).
+
+    A `teacher`'s faults apply to the two advantages; its discount does not.
+    """
+    theta = checks.theta(theta, mdp.horizon, mdp.dimension)
+    return _label((teacher or Teacher()).checked(), checks.key(key), queries, mdp, theta)
+
+
+@kernel()
+def _label(
+    teacher: Teacher, key: PRNGKeyArray, queries: ActionQueries, mdp: MDP, theta: Array
+) -> Array:
+    rewards = linear_scores(theta, mdp.feature_table)
+    values = rewards + jax.vmap(mdp.backup)(jnp.arange(mdp.horizon), solve(mdp, rewards)[2])
+    advantages = (values - values.max(1, keepdims=True))[queries.steps, :, queries.states]
+    sides = jnp.take_along_axis(advantages, jnp.stack([queries.first, queries.second], 1), 1)
+    return teacher.judge(key, sides, sides[:, 1] - sides[:, 0])
+
+
+def fit_advantages(
+    differences: Float[ArrayLike, "N d"],
+    labels: Float[ArrayLike, "N"],
+    model: MDP,
+    *,
+    ridge: ArrayLike | None = None,
+    radius: ArrayLike | None = None,
+) -> Fit:
+    """Fit ξ_h for each step, where query n is about step n mod H. Every field has a leading H."""
+    rows, answers = checks.finite("differences", differences), checks.floats("labels", labels)
+    checks.shape("differences", rows, {"[N, d]": (None, model.dimension)})
+    checks.shape("labels", answers, {"[N], one for each query": rows.shape[:1]})
+    rule = "a label is from 0 to 1, or NaN if skipped"
+    checks.require("labels", answers, lambda x: ~((x < 0) | (x > 1)), rule)
+    penalty = None if ridge is None else checks.scalar("ridge", ridge)
+    bound = None if radius is None else checks.scalar("radius", radius, positive=True)
+    return _fit(rows, answers, model, penalty, bound)
+
+
+@kernel()
+def _fit(
+    differences: Array, labels: Array, model: MDP, ridge: Array | None, radius: Array | None
+) -> Fit:
+    missing, scale = -len(labels) % model.horizon, model.feature_scale()
+    rows = jnp.pad(differences, ((0, missing), (0, 0))).reshape(-1, model.horizon, model.dimension)
+    answers = jnp.pad(labels, (0, missing), constant_values=jnp.nan).reshape(-1, model.horizon)
+    return jax.lax.map(
+        lambda data: fit_reward(*data, ridge=ridge, radius=radius, scale=scale),
+        (rows.swapaxes(0, 1), answers.T),
+    )
+
+
+@kernel()
+def advantage_policy(
+    model: MDP, weights: Float[Array, "H d"], temperature: Float[Array, ""] | None = None
+) -> TabularPolicy:
+    """Act greedily on the fitted advantages, with no planning."""
+    scores = linear_scores(weights, model.feature_table)
+    return TabularPolicy(jax.vmap(choose, (0, None))(scores, temperature)[1].swapaxes(1, 2))

@@ -1,0 +1,1 @@
+"""Ways of choosing comparisons, one to a file."""

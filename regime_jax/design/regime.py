@@ -1,0 +1,172 @@
+"""The design loop of Algorithms 1 and 2, with a search over all policies.
+
+Each pair maximises ‖φ̂(π⁰) − φ̂(π¹)‖ in the Σ⁻¹ norm. For a direction v the best pair is that of
+the optimal policies for −v and v, and for a pair the best direction is Σ⁻¹x, so the search
+alternates. It is a convex maximum with local optima, hence many starts. φ̂(π) does not depend on
+Σ, so the policies that were found are kept, and between searches the best pair is taken from them.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from regime_jax import checks
+from regime_jax.design.interface import Design, Knowledge, OptimalFor
+from regime_jax.linalg import first_best, rank_one_update, safe_divide, safe_norm
+from regime_jax.mdp.finite import MDP
+from regime_jax.mdp.simulator import Environment, finite_form
+from regime_jax.planning.passes import optimal_features, table_size
+from regime_jax.tracing import chunked_map, kernel
+
+MAX_PAIRS = 1_000_000
+MAX_WEIGHTS = 20_000
+KEPT = 128
+PASSES = 3
+
+
+class Found(NamedTuple):
+    """The policies that are kept: the reward that each is optimal for, and its features."""
+
+    rewards: Float[Array, "P D"]
+    features: Float[Array, "P D"]
+    last_used: Int[Array, "P"]
+
+
+def select_pairs(
+    key: PRNGKeyArray,
+    model: Environment,
+    *,
+    pairs: int,
+    per_step: bool = False,
+    ridge: ArrayLike | None = None,
+) -> Design:
+    """Choose the most informative pairs of policies, with no label and no rollout.
+
+    The first n pairs do not depend on how many follow.
+
+    Args:
+        key: for the search's starting points.
+        model: a learned model, or a known MDP.
+        pairs: N.
+        per_step: the reward has one θ for each step, so `.differences` is `[N,H,d]`, not `[N,d]`.
+        ridge: λ in Σ = λI. By default each feature's range, squared, so that units do not matter.
+    """
+    model = finite_form(model)
+    pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
+    checks.count("the number of weights", math.prod(theta_shape(model, per_step)), most=MAX_WEIGHTS)
+    penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)
+    rewards, differences = _select(checks.key(key), model, pairs, bool(per_step), penalty)
+    return Design(OptimalFor(rewards), model, differences, bool(per_step))
+
+
+def regime(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:
+    return select_pairs(
+        key, knowledge.model, pairs=pairs, per_step=knowledge.per_step, ridge=knowledge.ridge
+    )
+
+
+def theta_shape(model: Environment, per_step: bool) -> tuple[int, ...]:
+    return (model.horizon, model.dimension) if per_step else (model.dimension,)
+
+
+def initial_root(model: MDP, shape: tuple[int, ...], ridge: Array | None) -> Float[Array, "D"]:
+    """The diagonal of Σ^(−1/2) before any pair."""
+    root = 1 / model.feature_scale() if ridge is None else ridge**-0.5
+    return jnp.broadcast_to(root, shape).ravel()
+
+
+def search_times(pairs: int, starts: int, weights: int) -> np.ndarray:
+    """Before which pairs to search. A pair changes Σ less the more have gone before it."""
+    times = [0]
+    while times[-1] < pairs:
+        early = min(starts, max(1, weights // 8))
+        times.append(times[-1] + max(early, times[-1] // 4))
+    return np.minimum(times, pairs)
+
+
+@kernel("pairs", "per_step")
+def _select(
+    key: PRNGKeyArray, model: MDP, pairs: int, per_step: bool, ridge: Array | None
+) -> tuple[Float[Array, "N 2 *H d"], Float[Array, "N *H d"]]:
+    model, ridge = jax.lax.stop_gradient((model, ridge))
+    shape = theta_shape(model, per_step)
+    size = math.prod(shape)
+    # A large model's plans are dear, and few weights need few starts.
+    starts = min(16, max(4, 2 * size if table_size(model) < 2**16 else size))
+    times = search_times(pairs, starts, size)
+
+    def block(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, None]:
+        (found, factor, chosen), (begin, end) = carry, inputs
+        found = _search(jax.random.fold_in(key, begin), model, shape, found, factor, starts, begin)
+
+        def pick(index: Array, state: tuple) -> tuple:
+            distances, last_used, factor, (rewards, differences) = state
+            pair = _farthest_pair(distances)
+            difference = found.features[pair[1]] - found.features[pair[0]]
+            factor, gain = rank_one_update(factor, difference)
+            along = found.features @ gain
+            return (
+                distances - (along[:, None] - along) ** 2,
+                last_used.at[pair].set(index),
+                factor,
+                (rewards.at[index].set(found.rewards[pair]), differences.at[index].set(difference)),
+            )
+
+        state = (_distances(found.features, factor), found.last_used, factor, chosen)
+        _, last_used, factor, chosen = jax.lax.fori_loop(begin, end, pick, state)
+        return (found._replace(last_used=last_used), factor, chosen), None
+
+    # The zero reward's policy, the uniform one, fills the places until better ones are found.
+    uniform = optimal_features(model, jnp.zeros(shape)).ravel()
+    found = Found(jnp.zeros((KEPT, size)), jnp.tile(uniform, (KEPT, 1)), jnp.full(KEPT, -(2**30)))
+    chosen = (jnp.zeros((pairs, 2, size)), jnp.zeros((pairs, size)))
+    start = (found, jnp.diag(initial_root(model, shape, ridge)), chosen)
+    rewards, differences = jax.lax.scan(block, start, (times[:-1], times[1:]))[0][2]
+    return rewards.reshape(pairs, 2, *shape), differences.reshape(pairs, *shape)
+
+
+def _search(
+    key: PRNGKeyArray,
+    model: MDP,
+    shape: tuple[int, ...],
+    found: Found,
+    factor: Float[Array, "D D"],
+    starts: int,
+    now: Array,
+) -> Found:
+    """Alternate from several directions, and keep the results in place of the least used."""
+
+    def improve(whitened: Float[Array, "starts D"], _: None) -> tuple[Array, tuple[Array, Array]]:
+        directions = safe_divide(whitened, safe_norm(whitened)[:, None]) @ factor.T
+        rewards = jnp.concatenate([-directions, directions])
+        features = chunked_map(
+            lambda reward: optimal_features(model, reward.reshape(shape)).ravel(),
+            rewards,
+            elements_each=table_size(model),
+        )
+        return (features[starts:] - features[:starts]) @ factor, (rewards, features)
+
+    noise = jax.random.normal(key, (starts, len(factor)), jnp.float32).astype(factor.dtype)
+    rewards, features = (part[-1] for part in jax.lax.scan(improve, noise, length=PASSES)[1])
+    places = jnp.argsort(found.last_used)[: 2 * starts]
+    return Found(
+        found.rewards.at[places].set(rewards),
+        found.features.at[places].set(features),
+        # Older than any that was used, so that copies of a good policy are the first to go.
+        found.last_used.at[places].set(now - 2**29),
+    )
+
+
+def _distances(features: Float[Array, "P D"], factor: Float[Array, "D D"]) -> Float[Array, "P P"]:
+    whitened = (features - features.mean(0)) @ factor
+    squares = jnp.sum(whitened**2, 1)
+    return squares[:, None] + squares - 2 * whitened @ whitened.T
+
+
+def _farthest_pair(distances: Float[Array, "P P"]) -> Int[Array, "2"]:
+    first = first_best(distances.max(0))
+    return jnp.stack([first, first_best(distances[first])])

@@ -1,0 +1,100 @@
+"""Finding a task by its name."""
+
+import difflib
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from regime_jax import checks
+from regime_jax.envs.continuous import continuous_linear, puddle_world
+from regime_jax.envs.finite import combination_lock, garnet, gridworld, random_linear, river_swim
+from regime_jax.envs.gym import from_gymnasium
+from regime_jax.files import read_arrays
+from regime_jax.mdp.constructors import linear_mdp, sparse_mdp, tabular_mdp
+from regime_jax.task import Task
+
+BUILT_IN: dict[str, Callable[..., Task]] = {
+    "gridworld": gridworld,
+    "garnet": garnet,
+    "random_linear": random_linear,
+    "river_swim": river_swim,
+    "combination_lock": combination_lock,
+    "continuous_linear": continuous_linear,
+    "puddle_world": puddle_world,
+}
+
+ARRAYS = (
+    *("transitions", "successors", "probabilities", "measures", "features", "initial", "horizon"),
+    *("theta", "terminal", "feature_names"),
+)
+
+
+def load(name: str, key: PRNGKeyArray, *, horizon: int | None = None, **settings: Any) -> Task:
+    """A built-in task drawn with `key`, a Gymnasium id, or the path of an .npz file."""
+    if horizon is not None:
+        settings["horizon"] = horizon
+    maker: Callable[..., Task]
+    if name.lower().endswith(".npz") or (name not in BUILT_IN and os.path.isfile(name)):
+        maker, source = from_npz, name
+    elif re.fullmatch(r".+-v\d+|[A-Z].*", name) and name.lower() not in BUILT_IN:
+        maker, source = from_gymnasium, name
+    else:
+        maker, source = BUILT_IN[checks.choice("task", name, BUILT_IN)], key
+    for setting in settings:
+        checks.choice(f"setting of {name}", setting, list(inspect.signature(maker).parameters)[1:])
+    return maker(source, **settings)
+
+
+def from_npz(
+    path: str | os.PathLike[str], *, horizon: int | None = None, needs_theta: bool = True
+) -> Task:
+    """A task from a file whose arrays are named as the constructors' arguments, plus `theta`.
+
+    It holds `features`, `initial`, `horizon`, `theta`, and one of: `transitions`; `successors`
+    (with `probabilities`, unless each pair has one successor); `measures`. `terminal` and
+    `feature_names` are optional. Without `needs_theta`, a missing θ is taken as zero.
+    """
+    arrays = read_arrays(path)
+
+    def array(name: str) -> Any:
+        if name not in arrays:
+            raise ValueError(f"{path} has no array named {name!r}. It has: {', '.join(arrays)}")
+        return arrays[name]
+
+    for name in arrays.keys() - set(ARRAYS):
+        # Extra arrays are harmless, but a misspelt optional one would silently change the task.
+        for meant in difflib.get_close_matches(name.lower(), set(ARRAYS) - arrays.keys(), 1, 0.8):
+            raise ValueError(f"{path} has an array named {name!r}. Did you mean {meant!r}?")
+    if horizon is None:
+        stored = array("horizon")
+        whole = stored.size == 1 and stored.dtype.kind in "iuf" and stored.item() % 1 == 0
+        horizon = checks.count("horizon", int(stored.item()) if whole else stored.tolist())
+    common, terminal = (array("features"), array("initial"), horizon), arrays.get("terminal")
+    kinds = [name for name in ("transitions", "successors", "measures") if name in arrays]
+    if len(kinds) != 1:
+        raise ValueError(
+            f"{path} must have exactly one of 'transitions', 'successors' and 'measures'. "
+            f"It has: {', '.join(arrays)}"
+        )
+    if kinds == ["transitions"]:
+        mdp = tabular_mdp(arrays["transitions"], *common, terminal=terminal)
+    elif kinds == ["measures"]:
+        if terminal is not None:
+            raise ValueError(f"{path} has 'terminal', which a linear MDP cannot have")
+        mdp = linear_mdp(common[0], arrays["measures"], *common[1:])
+    elif arrays["successors"].ndim == 2:
+        lists = arrays["successors"][..., None]
+        mdp = sparse_mdp(lists, np.ones(lists.shape), *common, terminal=terminal)
+    else:
+        mdp = sparse_mdp(arrays["successors"], array("probabilities"), *common, terminal=terminal)
+    theta = array("theta") if needs_theta else arrays.get("theta", np.zeros(mdp.dimension))
+    names = None
+    if "feature_names" in arrays:
+        checks.shape("feature_names", arrays["feature_names"], {"[d]": (mdp.dimension,)})
+        names = tuple(arrays["feature_names"].astype(str).tolist())
+    return Task(mdp, checks.theta(theta, horizon, mdp.dimension), names)

@@ -1,0 +1,1 @@
+"""Learning the dynamics without rewards."""

@@ -1,0 +1,137 @@
+"""Algorithm 4 on continuous states.
+
+Its regression runs over all past samples, so planning every episode is quadratic in K. Planning
+only when det Λ has grown takes about r·log K plans instead.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from regime_jax.exploration.optimism import Optimism
+from regime_jax.exploration.regression import squared_widths
+from regime_jax.exploration.sampled import Samples
+from regime_jax.linalg import quadratic_form, rank_one_update
+from regime_jax.mdp.dynamics import average, combine
+from regime_jax.mdp.rollouts import Noise, Trajectory, roller
+from regime_jax.mdp.simulator import Simulator
+from regime_jax.planning.passes import backward_pass
+from regime_jax.tracing import record, take
+
+
+@record
+class OptimisticPlan:
+    """Algorithm 4's Q as a function of the basis, so that it acts on states it never saw."""
+
+    weights: Float[Array, "H r"]
+    centres: Float[Array, "H"]
+    factor: Float[Array, "H r r"]
+
+    def probabilities(self, optimism: Optimism, step: Array, basis: Float[Array, "A r"]) -> Array:
+        expected = basis @ self.weights[step] + self.centres[step]
+        widths = jnp.sqrt(quadratic_form(self.factor[step], basis))
+        return optimism.probabilities(optimism.scores(step, expected, widths))
+
+
+@record
+class Progress:
+    """The current plan, the current Λ⁻¹ = WWᵀ, and how much log det Λ has grown since the plan."""
+
+    plan: OptimisticPlan
+    factor: Float[Array, "H r r"]
+    growth: Float[Array, ""]
+
+    @staticmethod
+    def initial(rank: int, optimism: Optimism) -> "Progress":
+        root = jnp.broadcast_to(optimism.ridge, rank) ** -0.5
+        factor = jnp.tile(jnp.diag(root), (optimism.horizon, 1, 1))
+        plan = OptimisticPlan(jnp.zeros(factor.shape[:2]), jnp.zeros(len(factor)), factor)
+        return Progress(plan, factor, jnp.full((), jnp.inf, factor.dtype))
+
+    def after(self, taken: Float[Array, "H r"]) -> "Progress":
+        """After an episode. Growth is averaged over the steps."""
+        growth = jnp.log1p(quadratic_form(self.factor, taken[:, None])).mean()
+        return Progress(self.plan, rank_one_update(self.factor, taken)[0], self.growth + growth)
+
+    def replanned(self, optimism: Optimism, samples: Samples) -> "Progress":
+        # Most plans are made early, when most of the room is still empty.
+        rooms = [room for room in (samples.room // 64, samples.room // 8) if room >= 128]
+        branches = [
+            functools.partial(_plan, optimism, self.factor, room) for room in (*rooms, samples.room)
+        ]
+        plan = jax.lax.switch(sum(samples.used > room for room in rooms), branches, samples)
+        return Progress(plan, self.factor, jnp.zeros_like(self.growth))
+
+
+def _plan(optimism: Optimism, factor: Array, room: int, samples: Samples) -> OptimisticPlan:
+    samples = samples.resized(room)
+    visits = samples.visits()
+
+    def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
+        basis, centre = samples.basis[step], optimism.centre(later)
+        weights = factor[step] @ (average(basis, visits[step] * (later - centre)) @ factor[step])
+        widths = jnp.sqrt(squared_widths(factor[step], basis))
+        scores = optimism.scores(step, combine(weights, basis) + centre, widths)
+        return scores.max(0) * samples.active[step], (weights, centre)
+
+    return OptimisticPlan(*backward_pass(optimism.horizon, room, update)[1], factor)
+
+
+def basis_along(simulator: Simulator, trajectories: Trajectory) -> Float[Array, "K H A r"]:
+    """Every action's basis at the states of a batch of episodes."""
+    states = jax.tree.map(lambda leaf: leaf[:, :-1], trajectories.states)
+    return jax.vmap(jax.vmap(simulator.basis_at))(states)
+
+
+def explore_by_sampling(
+    simulator: Simulator,
+    optimism: Optimism,
+    samples: Samples,
+    progress: Progress,
+    noise: Noise,
+    replan_growth: Float[Array, ""],
+) -> tuple[Samples, Progress, Trajectory]:
+    """Run one episode for each row of `noise`; `samples` must have room for them."""
+    roll, episodes = roller(simulator), len(noise.actions)
+    threshold = jnp.log(replan_growth)
+    State = tuple[Array, Samples, Progress, Trajectory]
+
+    def play(plan: OptimisticPlan, index: Array) -> Trajectory:
+        return roll(
+            take(noise, index),
+            lambda step, state: plan.probabilities(optimism, step, simulator.basis_at(state)),
+        )
+
+    def episode(state: State) -> State:
+        index, samples, progress, log = state
+        trajectory = play(progress.plan, index)
+        batch = take(trajectory, None)
+        basis = basis_along(simulator, batch)
+        taken = basis[0, jnp.arange(simulator.horizon), trajectory.actions]
+        return (
+            index + 1,
+            samples.add(basis, batch.actions, batch.active),
+            progress.after(jnp.where(trajectory.active[:, None], taken, 0)),
+            jax.tree.map(lambda rows, row: rows.at[index].set(row), log, trajectory),
+        )
+
+    def stage(state: State) -> State:
+        # Nested loops, because under `vmap` a `cond` in one loop would plan at every episode.
+        first, samples, progress, log = state
+        progress = jax.lax.cond(
+            progress.growth >= threshold,
+            lambda: progress.replanned(optimism, samples),
+            lambda: progress,
+        )
+        return jax.lax.while_loop(
+            lambda now: (now[0] < episodes) & ((now[0] == first) | (now[2].growth < threshold)),
+            episode,
+            (first, samples, progress, log),
+        )
+
+    blank = jax.eval_shape(play, progress.plan, 0)
+    log = jax.tree.map(lambda leaf: jnp.zeros((episodes, *leaf.shape), leaf.dtype), blank)
+    start = (jnp.zeros((), jnp.int32), samples, progress, log)
+    return jax.lax.while_loop(lambda now: now[0] < episodes, stage, start)[1:]

@@ -1,0 +1,168 @@
+"""Checked ways to describe a finite MDP."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from regime_jax import checks
+from regime_jax.mdp.dynamics import Dense, LowRank, Sparse
+from regime_jax.mdp.finite import MDP, feature_table
+from regime_jax.tracing import CHUNK_ELEMENTS
+
+MAX_HORIZON = 100_000
+
+
+def tabular_mdp(
+    transitions: Float[ArrayLike, "*H S A S"],
+    features: Float[ArrayLike, "*H S A d"],
+    initial: Float[ArrayLike, "S"],
+    horizon: int,
+    *,
+    terminal: Bool[ArrayLike, "S"] | None = None,
+    per_outcome: bool = False,
+) -> MDP:
+    """An MDP from its full table.
+
+    Args:
+        transitions: `[S,A,S]`, or `[H,S,A,S]` if they vary by step.
+        features: `[S,A,d]` or `[H,S,A,d]`.
+        initial: `[S]`, the distribution of the first state.
+        horizon: H, the number of steps.
+        terminal: `[S]`, true where an episode ends on arrival. Nothing accrues from there on.
+        per_outcome: the features are `[S,A,S,d]`, one vector for each next state.
+    """
+    blank = _blank(features, initial, horizon, per_outcome)
+    table = _probabilities("transitions", transitions, blank, "S", blank.states)
+    ends = _terminal(terminal, blank)
+    if ends is not None:
+        table = jnp.where(ends, jnp.eye(blank.states, dtype=table.dtype)[:, None], table)
+    return _complete(blank, Dense(table), ends)
+
+
+def sparse_mdp(
+    successors: Int[ArrayLike, "*H S A W"],
+    probabilities: Float[ArrayLike, "*H S A W"],
+    features: Float[ArrayLike, "*H S A d"],
+    initial: Float[ArrayLike, "S"],
+    horizon: int,
+    *,
+    terminal: Bool[ArrayLike, "S"] | None = None,
+    per_outcome: bool = False,
+) -> MDP:
+    """An MDP from successor lists, which is never made dense.
+
+    Each pair lists W successors and their probabilities; pad a short list with probability 0.
+    With `per_outcome` the features are `[S,A,W,d]`. The rest is as in `tabular_mdp`.
+    """
+    blank = _blank(features, initial, horizon, per_outcome)
+    lists = checks.indices("successors", successors, blank.states)
+    lists = _by_outcome("successors", lists, blank, "W", None)
+    table = _probabilities("probabilities", probabilities, blank, "W", lists.shape[1])
+    ends = _terminal(terminal, blank)
+    if ends is not None:
+        lists = jnp.where(ends, jnp.arange(blank.states, dtype=lists.dtype), lists)
+    return _complete(blank, Sparse(lists, table), ends)
+
+
+def linear_mdp(
+    features: Float[ArrayLike, "*H S A d"],
+    measures: Float[ArrayLike, "*H d S"],
+    initial: Float[ArrayLike, "S"],
+    horizon: int,
+) -> MDP:
+    """A finite linear MDP: P(s'|s,a) = features[s,a] · measures[:,s'].
+
+    Args:
+        features: φ, `[S,A,d]` or `[H,S,A,d]`.
+        measures: μ, `[d,S]` or `[H,d,S]`.
+        initial: `[S]`, the distribution of the first state.
+        horizon: H, the number of steps.
+    """
+    blank = _blank(features, initial, horizon, per_outcome=False)
+    table = checks.finite("measures", measures)
+    sizes = (blank.dimension, blank.states)
+    checks.shape("measures", table, {"[d, S]": sizes, "[H, d, S]": (blank.horizon, *sizes)})
+    table = table.reshape(-1, *sizes)
+    if not checks.is_traced((blank.feature_table, table)):
+        _check_products(np.asarray(blank.feature_table).swapaxes(1, 3), np.asarray(table))
+    return dataclasses.replace(blank, dynamics=LowRank(table))
+
+
+def _blank(features: ArrayLike, initial: ArrayLike, horizon: int, per_outcome: bool) -> MDP:
+    """Everything but the dynamics, whose shapes are then checked against it."""
+    horizon = checks.count("horizon", horizon, most=MAX_HORIZON)
+    outcomes = None
+    if per_outcome:
+        array = checks.finite("features", features)
+        sizes = (None,) * 4
+        shapes = {"[S, A, outcomes, d]": sizes, "[H, S, A, outcomes, d]": (horizon, *sizes)}
+        checks.shape("features", array, shapes)
+        outcomes = array.reshape(-1, *array.shape[-4:]).transpose(0, 4, 3, 2, 1)
+        table = outcomes[:, :, 0]
+    else:
+        table = feature_table(features, horizon)
+    start = checks.floats("initial", initial)
+    checks.shape("initial", start, {"[S], with S as in features": table.shape[-1:]})
+    checks.distributions("initial", start)
+    return MDP(LowRank(jnp.zeros(())), table, start, horizon, outcome_table=outcomes)
+
+
+def _by_outcome(name: str, array: Array, blank: MDP, axis: str, size: int | None) -> Array:
+    sizes = (blank.states, blank.actions, size)
+    shapes = {f"[S, A, {axis}]": sizes, f"[H, S, A, {axis}]": (blank.horizon, *sizes)}
+    checks.shape(name, array, shapes)
+    return jnp.swapaxes(array.reshape(-1, *array.shape[-3:]), 1, 3)
+
+
+def _probabilities(name: str, value: ArrayLike, blank: MDP, axis: str, size: int) -> Array:
+    array = checks.floats(name, value)
+    table = _by_outcome(name, array, blank, axis, size)
+    checks.distributions(name, array)
+    return table
+
+
+def _terminal(terminal: ArrayLike | None, blank: MDP) -> Bool[Array, "S"] | None:
+    if terminal is None:
+        return None
+    flags = checks.floats("terminal", terminal)
+    checks.shape("terminal", flags, {"[S], a flag for each state": (blank.states,)})
+    checks.require("terminal", flags, lambda x: (x == 0) | (x == 1), "it must be true or false")
+    return flags > 0
+
+
+def _complete(blank: MDP, dynamics: Dense | Sparse, terminal: Array | None) -> MDP:
+    table, outcomes = blank.feature_table, blank.outcome_table
+    if outcomes is not None:
+        given, wanted = outcomes.shape[2], dynamics.probabilities.shape[1]
+        if given != wanted:
+            raise ValueError(f"features has {given} outcomes for each pair, but needs {wanted}")
+        outcomes = outcomes if terminal is None else outcomes * ~terminal
+        table = jnp.sum(outcomes * dynamics.probabilities[:, None], 2)
+    elif terminal is not None:
+        table = table * ~terminal
+    return MDP(
+        dynamics, table, blank.initial, blank.horizon, outcome_table=outcomes, terminal=terminal
+    )
+
+
+def _check_products(features: np.ndarray, measures: np.ndarray) -> None:
+    """Every φ(s,a)·μ is a distribution, checked without holding the S×A×S table."""
+
+    def refuse(index: tuple[np.intp, ...], fault: str) -> None:
+        where = f" at step {index[0]}" if max(len(features), len(measures)) > 1 else ""
+        raise ValueError(f"features[{index[1]}, {index[2]}] @ measures{where} {fault}")
+
+    totals = (features @ measures.sum(-1, dtype=np.float64)[:, None, :, None])[..., 0]
+    worst = np.unravel_index(np.argmax(np.abs(totals - 1)), totals.shape)
+    if abs(totals[worst] - 1) > checks.SUM_TOLERANCE:
+        refuse(worst, f"sums to {totals[worst]:.6g}, but must sum to 1")
+    if features.min() >= 0 and measures.min() >= 0:
+        return
+    width = max(1, CHUNK_ELEMENTS // totals.size)
+    for start in range(0, measures.shape[-1], width):
+        block = features @ measures[:, None, :, start : start + width]
+        worst = np.unravel_index(np.argmin(block), block.shape)
+        if block[worst] < -checks.SUM_TOLERANCE:
+            refuse(worst, f"gives state {start + worst[3]} the probability {block[worst]:.6g}")

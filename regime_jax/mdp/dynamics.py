@@ -1,0 +1,175 @@
+"""Three ways to provide a model's two linear maps.
+
+`backup` takes next-step values to every (action, state), and `push` moves a distribution over
+(action, state) one step forward. Tables are stored with the state last, where reductions over
+actions vectorise, and with a leading axis T that is 1 if they are stationary and H if not.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from regime_jax.tracing import record
+
+Step = Int[Array, ""] | int
+Basis = Float[Array, "T r A S"]
+# (step, action, state, uniform) -> (next state, index of the outcome)
+Sampler = Callable[[Array, Array, Array, Array], tuple[Array, Array]]
+
+
+def at(table: Float[Array, "T *rest"], step: Step, *index: Array | slice) -> Array:
+    """A table's entry for one step, whether it has one entry or H."""
+    return table[(0 if len(table) == 1 else step, *index)]
+
+
+def combine(weights: Float[Array, "r"], table: Float[Array, "r A S"]) -> Float[Array, "A S"]:
+    return (weights @ table.reshape(len(table), -1)).reshape(table.shape[1:])
+
+
+def average(table: Float[Array, "r A S"], occupancy: Float[Array, "A S"]) -> Float[Array, "r"]:
+    return table.reshape(len(table), -1) @ occupancy.ravel()
+
+
+def cumulative(probabilities: Array, axis: int = -1) -> Array:
+    """Running sums taken in order: a parallel sum would give impossible outcomes a sliver."""
+    rows = jnp.moveaxis(probabilities, axis, 0)
+    _, sums = jax.lax.scan(
+        lambda total, row: (total + row,) * 2, jnp.zeros_like(rows[0]), rows, unroll=len(rows) <= 8
+    )
+    return jnp.moveaxis(sums, 0, axis)
+
+
+def draw(sums: Float[Array, "n"], uniform: Float[Array, ""]) -> Int[Array, ""]:
+    """Invert a cumulative distribution."""
+    return jnp.sum(sums[:-1] <= uniform * sums[-1], dtype=jnp.int32)
+
+
+@record
+class Dense:
+    """A full table of transition probabilities."""
+
+    probabilities: Float[Array, "T next A S"]
+
+    @property
+    def stationary(self) -> bool:
+        return len(self.probabilities) == 1
+
+    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+        return combine(values, at(self.probabilities, step))
+
+    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
+        return average(at(self.probabilities, step), occupancy)
+
+    def sampler(self, basis: Basis) -> Sampler:
+        sums = cumulative(self.probabilities, 1)
+
+        def sample(step: Array, action: Array, state: Array, uniform: Array) -> tuple[Array, Array]:
+            successor = draw(at(sums, step, slice(None), action, state), uniform)
+            return successor, successor
+
+        return sample
+
+
+@record
+class Sparse:
+    """W possible successors for each pair. A successor may be listed twice."""
+
+    successors: Int[Array, "T W A S"]
+    probabilities: Float[Array, "T W A S"]
+
+    @property
+    def stationary(self) -> bool:
+        return len(self.probabilities) == len(self.successors) == 1
+
+    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+        reached = values.at[at(self.successors, step)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        return jnp.sum(at(self.probabilities, step) * reached, 0)
+
+    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
+        flows = at(self.probabilities, step) * occupancy
+        arrivals = jnp.zeros_like(occupancy[0]).at[at(self.successors, step)]
+        return arrivals.add(flows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def sampler(self, basis: Basis) -> Sampler:
+        sums = cumulative(self.probabilities, 1)
+
+        def sample(step: Array, action: Array, state: Array, uniform: Array) -> tuple[Array, Array]:
+            outcome = draw(at(sums, step, slice(None), action, state), uniform)
+            return at(self.successors, step, outcome, action, state), outcome
+
+        return sample
+
+
+@record
+class Repair:
+    """What keeps a ridge regression's maps those of a probability distribution.
+
+    The ridge loses mass at every step, which goes to `destination`. With thin data the recursion
+    can also grow without bound (Lemma 11), so both maps are held within what any true
+    distribution could give. `mass` is what should leave each state: 1, or 0 after an episode's end.
+    """
+
+    mass: Float[Array, "T S"]
+    destination: Float[Array, "T S"]
+    lowest: Float[Array, "T r"]
+    highest: Float[Array, "T r"]
+
+
+@record
+class LowRank:
+    """P(s'|s,a) = φ(s,a)·μ(s'), known or learned by ridge regression."""
+
+    measures: Float[Array, "T r S"]
+    repair: Repair | None = None
+
+    @property
+    def stationary(self) -> bool:
+        return len(self.measures) == 1
+
+    def weights(self, step: Step, values: Float[Array, "S"]) -> Float[Array, "r"]:
+        """The w for which the backed-up value is w·φ, up to a constant."""
+        if self.repair is not None:
+            values = values - at(self.repair.destination, step) @ values
+        return at(self.measures, step) @ values
+
+    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+        expected = combine(self.weights(step, values), at(basis, step))
+        if self.repair is None:
+            return expected
+        expected += at(self.repair.mass, step) * (at(self.repair.destination, step) @ values)
+        return _bound(expected, values.min(), values.max())
+
+    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
+        mean = average(at(basis, step), occupancy)
+        if self.repair is None:
+            return mean @ at(self.measures, step)
+        mean = _bound(mean, at(self.repair.lowest, step), at(self.repair.highest, step))
+        moved = mean @ at(self.measures, step)
+        lost = occupancy.sum(0) @ at(self.repair.mass, step) - moved.sum()
+        return moved + lost * at(self.repair.destination, step)
+
+    def sampler(self, basis: Basis) -> Sampler:
+        # The cumulative distribution is linear in φ too, so no S×A×S table is needed.
+        sums = cumulative(self.measures)
+        rest = None if self.repair is None else cumulative(self.repair.destination)
+
+        def sample(step: Array, action: Array, state: Array, uniform: Array) -> tuple[Array, Array]:
+            row = at(basis, step, slice(None), action, state) @ at(sums, step)
+            if rest is not None:
+                row += (1 - row[-1]) * at(rest, step)
+            successor = draw(row, uniform)
+            return successor, successor
+
+        return sample
+
+
+def _bound(values: Array, lowest: Array, highest: Array) -> Array:
+    # Unlike `clip`, this passes the whole gradient of a value that sits on its bound.
+    return jnp.where(values < lowest, lowest, jnp.where(values > highest, highest, values))
+
+
+Dynamics = Dense | Sparse | LowRank

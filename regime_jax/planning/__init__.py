@@ -1,0 +1,1 @@
+"""Plans, values and feature expectations, written once against a model's two maps."""

@@ -1,0 +1,82 @@
+"""Saving policies, models and explorations as .npz files, with no pickle."""
+
+import dataclasses
+import importlib
+import json
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regime_jax.files import atomic_write, read_arrays
+from regime_jax.tracing import RECORDS
+
+FORMAT = 1
+HEADER = "regime_jax"
+
+
+def save(path: str | os.PathLike[str], value: Any) -> None:
+    """Write a policy, model, exploration, design, fit or result, or a dict or list of them."""
+    arrays: dict[str, Any] = {}
+
+    def encode(node: Any) -> Any:
+        if node is None or type(node) in (bool, int, float, str):
+            return node
+        if isinstance(node, jax.Array | np.ndarray | np.generic):
+            if node.dtype == object:
+                raise ValueError("cannot save an array of Python objects")
+            arrays[name := f"array_{len(arrays)}"] = np.asarray(node)
+            return {"array": name}
+        if callable(node) and not dataclasses.is_dataclass(node):
+            raise ValueError("cannot save a function: of a simulator, save the learned model")
+        if RECORDS.get(type(node).__name__) is type(node):
+            fields = {
+                field.name: encode(getattr(node, field.name)) for field in dataclasses.fields(node)
+            }
+            return {"record": type(node).__name__, "fields": fields}
+        if isinstance(node, dict):
+            return {"dict": [[encode(name), encode(item)] for name, item in node.items()]}
+        children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+        if jax.tree_util.treedef_is_leaf(structure) and children:
+            raise ValueError(f"cannot save a {type(node).__name__}")
+        # A simulator's own state classes come back as tuples of their fields.
+        return {
+            "list" if isinstance(node, list) else "tuple": [encode(child) for child in children]
+        }
+
+    header = json.dumps({"format": FORMAT, "value": encode(value)})
+    with atomic_write(path) as file:
+        np.savez_compressed(file, **arrays, **{HEADER: header})  # type: ignore[arg-type]
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote."""
+    arrays = read_arrays(path)
+    if HEADER not in arrays:
+        raise ValueError(f"{path} was not written by regime_jax.save")
+    header = json.loads(str(arrays[HEADER]))
+    if header["format"] > FORMAT:
+        raise ValueError(f"{path} has format {header['format']}: upgrade regime_jax to read it")
+    # Importing the pipeline registers every record that the core can save.
+    importlib.import_module("regime_jax.pipeline.experiment")
+
+    def decode(node: Any) -> Any:
+        match node:
+            case {"array": name}:
+                array = arrays[name]
+                return jnp.asarray(array) if array.dtype.kind in "biuf" else array
+            case {"record": name, "fields": fields}:
+                if name not in RECORDS:
+                    raise ValueError(f"{path} holds a {name}: import the module that defines it")
+                return RECORDS[name](**{field: decode(item) for field, item in fields.items()})
+            case {"dict": items}:
+                return {decode(name): decode(item) for name, item in items}
+            case {"list": items}:
+                return [decode(item) for item in items]
+            case {"tuple": items}:
+                return tuple(decode(item) for item in items)
+        return node
+
+    return decode(header["value"])

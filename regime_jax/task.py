@@ -1,0 +1,33 @@
+"""An environment together with the reward that simulated teachers and scores use."""
+
+from jaxtyping import Array, Float, Int
+
+from regime_jax.mdp.simulator import Environment
+from regime_jax.tracing import record, static
+
+
+@record
+class Grid:
+    """How to draw a task whose state s is the cell (s // columns, s % columns).
+
+    Attributes:
+        terrain: for each cell, the index of the feature that it shows.
+        moves: each action's change of (row, column).
+    """
+
+    terrain: Int[Array, "rows columns"]
+    moves: tuple[tuple[int, int], ...] = static()
+
+
+@record
+class Task:
+    """An environment and its true reward, which the learner never sees.
+
+    `theta` is `[d]` for one reward at all steps, or `[H,d]` for one at each.
+    """
+
+    mdp: Environment
+    theta: Float[Array, "*H d"]
+    feature_names: tuple[str, ...] | None = static(None)
+    action_names: tuple[str, ...] | None = static(None)
+    grid: Grid | None = None
