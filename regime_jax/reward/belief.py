@@ -6,13 +6,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from regime_jax import checks
 from regime_jax.reward import arguments
+from regime_jax.reward.descent import Stopping
 from regime_jax.reward.evidence import estimate, flat_scale, one_sided
 from regime_jax.reward.likelihood import objective_of
 from regime_jax.tracing import kernel, record
 
 # The last step is still taken, so what is left is far below the posterior's own spread.
-TOLERANCE = 0.02
-ITERATION_LIMIT = 40
+STOPPING = Stopping(tolerance=0.02, limit=40)
 
 
 @record
@@ -85,7 +85,7 @@ def updated(
     # A failed round must not spoil the later ones.
     theta = jnp.where(start.converged, start.theta.ravel(), 0)
     precision = jnp.where(start.converged, start.precision, 1)
-    found = estimate(objective, scale, theta, precision, TOLERANCE, ITERATION_LIMIT)
+    found = estimate(objective, scale, theta, precision, STOPPING)
     return Posterior(
         theta=found.theta.reshape(shape),
         factor=one_sided(found.factor, found.theta, found.share),

@@ -4,6 +4,8 @@ The constrained optimum is the unconstrained one with a multiplier μ_h ≥ 0 ad
 ridge. So any optimizer serves, and only H numbers are left to find.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,23 +13,22 @@ from jaxtyping import Array, Bool, Float, Int
 
 from regime_jax.linalg import safe_norm
 from regime_jax.reward import implicit
-from regime_jax.reward.descent import full_tolerance, step_error
+from regime_jax.reward.descent import Stopping, step_error
+from regime_jax.reward.factor import inverse_root, solve
 from regime_jax.reward.likelihood import Objective
 from regime_jax.reward.solvers import Solution, minimise
-from regime_jax.tracing import record
 
 ROUND_LIMIT = 60
 # A multiplier keeps at least this share in a round. At 0 a separated fit would have no optimum.
 LEAST_KEPT = 1 / 30
 
 
-@record
-class Round:
+class Round(NamedTuple):
     solution: Solution
     multipliers: Float[Array, "H"]
     active: Bool[Array, "H"]
     error: Float[Array, ""]
-    count: Int[Array, ""]
+    iteration: Int[Array, ""]
 
 
 def minimise_within(
@@ -35,17 +36,17 @@ def minimise_within(
     radius: Float[Array, ""],
     steps: int,
     optimizer: optax.GradientTransformation | None,
-    limit: Int[Array, ""],
+    stopping: Stopping,
 ) -> tuple[Solution, Objective]:
     """The constrained solution, and the unconstrained objective that it minimises.
 
     The gradients with respect to the radius and the data reach that objective's ridge.
     """
-    last = solve_dual(*jax.lax.stop_gradient((objective, radius)), steps, optimizer, limit)
+    last = solve_dual(*jax.lax.stop_gradient((objective, radius)), steps, optimizer, stopping)
     blocks = last.solution.theta.reshape(steps, -1)
     norms = safe_norm(blocks)
     # Put the active steps on the boundary itself, and not only within the tolerance of it.
-    converged = last.solution.converged & (last.error <= 4 * full_tolerance())
+    converged = last.solution.converged & (last.error <= 4 * stopping.tolerance)
     on_boundary = (norms > radius) | (last.active & (norms > (1 - 1e-3) * radius))
     blocks *= jnp.where(on_boundary, jax.lax.stop_gradient(radius) / norms, 1)[:, None]
     theta = blocks.ravel()
@@ -67,9 +68,9 @@ def violation(
     theta: Float[Array, "D"],
 ) -> Float[Array, "H"]:
     """Zero when each active step is on the boundary, and each other has no multiplier."""
-    theta = implicit.minimiser(penalised(objective, multipliers), theta)
-    norms = safe_norm(theta.reshape(len(multipliers), -1))
-    return jnp.where(active > 0, norms - radius, multipliers)
+    theta = implicit.minimiser(penalised(objective, active * multipliers), theta)
+    squares = jnp.sum(theta.reshape(len(multipliers), -1) ** 2, 1)
+    return jnp.where(active > 0, jnp.where(active > 0, radius, 0) ** 2 - squares, multipliers)
 
 
 def solve_dual(
@@ -77,35 +78,37 @@ def solve_dual(
     radius: Float[Array, ""],
     steps: int,
     optimizer: optax.GradientTransformation | None,
-    limit: Int[Array, ""],
+    stopping: Stopping,
 ) -> Round:
     """Newton's method on the multipliers, from above."""
 
     def advance(last: Round) -> Round:
         current = penalised(objective, last.multipliers)
-        solution = minimise(current, last.solution.theta, optimizer, limit)
+        solution = minimise(current, last.solution.theta, optimizer, stopping)
         margins = objective.differences @ solution.theta
         factor = current.factor(margins)
         blocks = solution.theta.reshape(steps, -1)
         # Raising μ_h moves θ by −factor @ whitened[h].
         whitened = jnp.einsum("hd,hde->he", blocks, factor.reshape(*blocks.shape, -1))
-        response = (whitened / radius) @ (whitened / radius).T * last.multipliers
+        roots = jnp.sqrt(last.multipliers)
+        scaled = whitened * (roots / radius)[:, None]
+        response = scaled @ scaled.T
         # Outside, this is Newton's step on 1/‖θ_h‖, which is nearly linear in μ_h. Inside, the
         # slack on the diagonal sends the multiplier to 0, so no active set has to be guessed.
         ratio = safe_norm(blocks) / radius
         slack = jnp.maximum(1 - ratio, 0)
         excess = (ratio - 1) * jnp.maximum(ratio, 1) ** 2
-        growth = jnp.linalg.solve(response + jnp.diag(slack), excess)
-        change = last.multipliers * jnp.maximum(growth, LEAST_KEPT - 1)
+        change = roots * solve(inverse_root(response, slack), roots * excess)
+        change = jnp.maximum(change, (LEAST_KEPT - 1) * last.multipliers)
         shifts = -objective.differences @ (factor @ (change @ whitened))
         error = step_error(current, margins, shifts) + jnp.maximum(jnp.max(ratio) - 1, 0)
         active = jnp.diagonal(response) > slack
-        return Round(solution, last.multipliers + change, active, error, last.count + 1)
+        return Round(solution, last.multipliers + change, active, error, last.iteration + 1)
 
     def unfinished(last: Round) -> Bool[Array, ""]:
         # The rounds cannot be more exact than the fits within them.
-        unsolved = last.error > 4 * full_tolerance()
-        return unsolved & last.solution.converged & (last.count < ROUND_LIMIT)
+        unsolved = last.error > 4 * stopping.tolerance
+        return unsolved & last.solution.converged & (last.iteration < ROUND_LIMIT)
 
     zero = jnp.zeros_like(objective.ridge)
     # By strong convexity, this multiplier holds the whole of θ within the radius.
@@ -115,6 +118,6 @@ def solve_dual(
         multipliers=jnp.full(steps, enough),
         active=jnp.zeros(steps, bool),
         error=jnp.full_like(enough, jnp.inf),
-        count=jnp.int32(0),
+        iteration=jnp.int32(0),
     )
     return jax.lax.while_loop(unfinished, advance, first)

@@ -1,7 +1,6 @@
 """What every solver shares: the loop that drives optax, the line search and the stopping rule."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,6 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from regime_jax.reward.likelihood import Objective
-from regime_jax.tracing import record
-
-T = TypeVar("T")
 
 SEARCH_LIMIT = 40
 LONGEST_STEP = 64
@@ -19,17 +15,21 @@ LONGEST_STEP = 64
 SMALLEST_MARGIN = 0.05
 
 
-@record
-class Progress:
+class Progress(NamedTuple):
     """The optax state of every solver here. Keeping the margins saves a pass over the data."""
 
     margins: Float[Array, "N"]
     error: Float[Array, ""]
-    count: Int[Array, ""]
+    iteration: Int[Array, ""]
     memory: Any
 
     def after(self, margins: Float[Array, "N"], error: Float[Array, ""], memory: Any) -> "Progress":
-        return Progress(margins, error, self.count + 1, memory)
+        return Progress(margins, error, self.iteration + 1, memory)
+
+
+class Stopping(NamedTuple):
+    tolerance: Float[Array, ""] | float
+    limit: Int[Array, ""] | int
 
 
 def beginning(margins: Float[Array, "N"], memory: Any) -> Progress:
@@ -45,13 +45,12 @@ def descend(
     objective: Objective,
     solver: optax.GradientTransformation,
     start: Float[Array, "D"],
-    tolerance: float,
-    limit: Int[Array, ""] | int,
+    stopping: Stopping,
 ) -> tuple[Float[Array, "D"], Progress]:
     """Apply the solver's updates until its error is within the tolerance, or is NaN."""
 
     def unfinished(state: tuple[Array, Progress]) -> Bool[Array, ""]:
-        return (state[1].error > tolerance) & (state[1].count < limit)
+        return (state[1].error > stopping.tolerance) & (state[1].iteration < stopping.limit)
 
     def advance(state: tuple[Array, Progress]) -> tuple[Array, Progress]:
         theta, progress = state
@@ -120,13 +119,3 @@ def search_line(
     first = (one, 0 * one, LONGEST_STEP * one, worthwhile, jnp.int32(1))
     length = jax.lax.while_loop(lambda search: search[3], refine, first)[0]
     return length, margins + length * shifts, error
-
-
-def when(condition: Bool[Array, ""], compute: Callable[[T], T], value: T) -> T:
-    """`compute(value)` if the condition holds, or else `value`.
-
-    Under `vmap`, `lax.cond` always does the work; a loop skips it unless some member needs it.
-    """
-    return jax.lax.while_loop(
-        lambda state: state[0], lambda state: (False, compute(state[1])), (condition, value)
-    )[1]

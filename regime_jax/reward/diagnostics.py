@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from regime_jax.reward.descent import when
+from regime_jax.reward.batching import one_at_a_time, when
+from regime_jax.reward.descent import Stopping
 from regime_jax.reward.factor import inverse_root
 from regime_jax.reward.likelihood import Objective, gram
 from regime_jax.reward.solvers import minimise
 
-SEPARATION_LIMIT = 100
+# A separated margin grows by about 1 in a step, so it cannot pass for converged at this.
+SEPARATION_STOPPING = Stopping(tolerance=1e-3, limit=100)
 # With no ridge, the margins of separated rows pass this on their way to infinity.
 CERTAIN_MARGIN = 10
 # Whitened, a direction that the rows span has size near 1, and one that they miss near 1e-7.
@@ -31,7 +33,7 @@ def diagnose(objective: Objective) -> tuple[Int[Array, ""], Bool[Array, "D"], Bo
     moments = gram(rows, used)
     whitening = inverse_root(moments, jnp.zeros_like(objective.ridge))
 
-    def involvement(_: Array) -> Float[Array, "2 D"]:
+    def involvement() -> Float[Array, "2 D"]:
         sizes = jnp.sqrt(jnp.diagonal(moments))
         axes = whitening * jnp.where(sizes > 0, sizes, 1)[:, None]
         whitened = rows @ whitening
@@ -55,7 +57,7 @@ def certain_rows(objective: Objective, used: Float[Array, "N"]) -> Bool[Array, "
     zero = jnp.zeros_like(objective.ridge)
     # Any doubt at all bounds a margin, so every soft label counts as a tie.
     plain = Objective(objective.differences, jnp.where(decisive, objective.labels, 0.5), used, zero)
-    margins = plain.differences @ minimise(plain, zero, None, SEPARATION_LIMIT).theta
+    margins = plain.differences @ minimise(plain, zero, None, SEPARATION_STOPPING).theta
     return (2 * plain.labels - 1) * margins > CERTAIN_MARGIN
 
 
@@ -64,6 +66,7 @@ def collinear(factor: Float[Array, "D D"], diagonal: Float[Array, "D"]) -> Bool[
     return jnp.any((jnp.sum(factor**2, 1) * diagonal > COLLINEAR) | (diagonal == 0))
 
 
+@one_at_a_time
 def unseen_basis(moments: Float[Array, "D D"], axes: Float[Array, "D D"]) -> Float[Array, "D D"]:
     """An orthonormal basis, padded with zero columns, of the directions that some rows miss.
 
@@ -80,10 +83,11 @@ def free_directions(objective: Objective, factor: Float[Array, "D D"]) -> Float[
     Rounding errors move θ freely along them. `factor` need only be roughly the Hessian's.
     """
     rows = objective.differences
-    diagonal = objective.weights @ rows**2 / 4
+    sample = objective.thinned(1024)
+    diagonal = sample.weights @ sample.differences**2 / 4
     lost = jnp.max(objective.ridge) <= 256 * jnp.finfo(rows.dtype).eps * jnp.max(diagonal)
 
-    def basis(_: Array) -> Float[Array, "D D"]:
+    def basis() -> Float[Array, "D D"]:
         used = (objective.weights > 0).astype(rows.dtype)
         whitening = inverse_root(gram(rows, used), jnp.zeros_like(diagonal))
         return unseen_basis(gram(rows @ whitening, used), whitening)

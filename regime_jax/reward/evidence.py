@@ -4,17 +4,18 @@ The prior is θ·scale ~ N(0, 1/precision), and the precision is MacKay's fixed 
 evidence. Features that the labels establish beyond doubt are released from most of the ridge.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from regime_jax.linalg import safe_divide, safe_norm
 from regime_jax.reward import implicit
-from regime_jax.reward.descent import Progress, beginning, descend, search_line
+from regime_jax.reward.descent import Progress, Stopping, beginning, descend, search_line
 from regime_jax.reward.factor import solve
 from regime_jax.reward.likelihood import Objective
-from regime_jax.tracing import record
 
 # A feature is established when removing it would cost this many nats.
 ESTABLISHED_NATS = 12
@@ -27,8 +28,7 @@ UNOPPOSED_SHARE = 1e-4
 HYPERPRIOR = 1
 
 
-@record
-class Estimate:
+class Estimate(NamedTuple):
     """The ridge is precision · share · scale²."""
 
     theta: Float[Array, "D"]
@@ -43,16 +43,15 @@ def estimate(
     scale: Float[Array, "D"],
     theta: Float[Array, "D"],
     precision: Float[Array, ""],
-    tolerance: float,
-    limit: Int[Array, ""] | int,
+    stopping: Stopping,
 ) -> Estimate:
     """Solve for θ and the precision together, from the given ones. This carries no gradient."""
     objective, scale, theta, precision = jax.lax.stop_gradient((objective, scale, theta, precision))
     share = ridge_shares(objective, scale)
     solver = evidence_newton(objective, scale, share, precision)
-    theta, progress = descend(objective, solver, theta, tolerance, limit)
+    theta, progress = descend(objective, solver, theta, stopping)
     factor, precision, _ = progress.memory
-    return Estimate(theta, factor, precision, share, progress.error <= tolerance)
+    return Estimate(theta, factor, precision, share, progress.error <= stopping.tolerance)
 
 
 def ridge_shares(objective: Objective, scale: Float[Array, "D"]) -> Float[Array, "D"]:
@@ -132,7 +131,7 @@ def imbalance(
     objective = objective.with_ridge(precision * share * scale**2)
     theta = implicit.minimiser(objective, theta)
     factor = objective.factor(objective.differences @ theta)
-    return preferred_precision(theta, factor, objective.ridge, scale) - precision
+    return precision - preferred_precision(theta, factor, objective.ridge, scale)
 
 
 def one_sided(

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax.reward.batching import one_at_a_time
+
 # The jitter in units of rounding error: where it starts, its growth, and where it gives up.
 FIRST_JITTER = 4
 JITTER_GROWTH = 16
@@ -11,6 +13,7 @@ LAST_JITTER = 2**14
 
 
 @jax.custom_jvp
+@one_at_a_time
 def inverse_root(information: Float[Array, "D D"], ridge: Float[Array, "D"]) -> Float[Array, "D D"]:
     """The upper triangular W for which WWᵀ = (information + diag(ridge))⁻¹.
 

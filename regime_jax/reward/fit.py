@@ -10,7 +10,7 @@ from regime_jax import checks
 from regime_jax.linalg import safe_divide, safe_norm, safe_sqrt
 from regime_jax.reward import arguments, evidence, implicit
 from regime_jax.reward.constraint import minimise_within
-from regime_jax.reward.descent import full_tolerance
+from regime_jax.reward.descent import Stopping, full_tolerance
 from regime_jax.reward.diagnostics import diagnose, free_directions
 from regime_jax.reward.likelihood import objective_of
 from regime_jax.reward.solvers import Solution, minimise
@@ -55,6 +55,7 @@ def fit_reward(
     radius: ArrayLike | None = None,
     optimizer: optax.GradientTransformation | None = None,
     scale: ArrayLike | None = None,
+    tolerance: ArrayLike | None = None,
     max_iterations: int | None = None,
 ) -> Fit:
     """Minimise Σ weight · negative log-likelihood + ridge/2 · ‖θ‖², within ‖θ_h‖ ≤ radius.
@@ -70,6 +71,8 @@ def fit_reward(
         optimizer: any optax optimizer. Left out, a quasi-Newton method.
         scale: `[d]`, each feature's natural unit, for the chosen ridge only. Left out, it is the
             size of the feature's differences where they are not 0.
+        tolerance: stop once a step changes no margin by more than this share. Left out, 7e-5 in
+            float32 and 4e-10 in float64.
         max_iterations: for each solve. Left out, 200, or 10,000 with an `optimizer`.
     """
     differences, labels = arguments.comparisons(differences, labels)
@@ -87,8 +90,13 @@ def fit_reward(
         )
     if max_iterations is None:
         max_iterations = NEWTON_LIMIT if optimizer is None else OPTIMIZER_LIMIT
-    limit = checks.count("max_iterations", max_iterations)
-    return fitted(differences, labels, weights, ridge, radius, scale, optimizer, limit)
+    stopping = Stopping(
+        checks.scalar(
+            "tolerance", full_tolerance() if tolerance is None else tolerance, positive=True
+        ),
+        checks.count("max_iterations", max_iterations),
+    )
+    return fitted(differences, labels, weights, ridge, radius, scale, optimizer, stopping)
 
 
 @kernel("optimizer")
@@ -100,25 +108,25 @@ def fitted(
     radius: Float[Array, ""] | None,
     scale: Float[Array, "..."] | None,
     optimizer: optax.GradientTransformation | None,
-    limit: Int[Array, ""] | int,
+    stopping: Stopping,
 ) -> Fit:
     constant = jax.lax.stop_gradient
-    shape = differences.shape[1:]
+    shape, stopping = differences.shape[1:], constant(stopping)
     data = objective_of(differences, labels, jnp.ones_like(labels) if weights is None else weights)
     zero = jnp.zeros_like(data.ridge)
     found = None
     if ridge is None:
         scale = evidence.natural_scale(data, shape[-1]) if scale is None else scale
         scale = evidence.flat_scale(scale, shape)
-        found = evidence.estimate(data, scale, zero, 1 + zero[0], full_tolerance(), limit)
+        found = evidence.estimate(data, scale, zero, 1 + zero[0], stopping)
         ridge = evidence.chosen_ridge(data, scale, found)
     objective = minimised = data.with_ridge(zero + ridge)
 
     if radius is not None:
         steps = len(zero) // shape[-1]
-        solution, minimised = minimise_within(objective, radius, steps, optimizer, limit)
+        solution, minimised = minimise_within(objective, radius, steps, optimizer, stopping)
     elif found is None or optimizer is not None:
-        solution = minimise(constant(objective), zero, optimizer, limit)
+        solution = minimise(constant(objective), zero, optimizer, stopping)
     else:
         solution = Solution(found.theta, found.factor, found.converged)
     theta, converged = implicit.minimiser(minimised, solution.theta), solution.converged

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from regime_jax.reward.factor import solve
+from regime_jax.reward.factor import inverse_root, solve
 from regime_jax.reward.likelihood import Objective
 
 
@@ -37,7 +37,10 @@ def minimiser_tangent(
 def root(
     residual: Callable[..., Float[Array, "k"]], point: Float[Array, "k"], inputs: tuple[Any, ...]
 ) -> Float[Array, "k"]:
-    """`point`, where `residual(point, *inputs)` is 0, as a function of the inputs. k is small."""
+    """`point`, where `residual(point, *inputs)` is 0, as a function of the inputs.
+
+    k is small, and the residual's Jacobian is symmetric and positive definite.
+    """
     return point
 
 
@@ -47,4 +50,5 @@ def root_tangent(
 ) -> tuple[Array, Array]:
     point, inputs = root(residual, *primals), primals[1]
     _, push = jax.jvp(functools.partial(residual, point), inputs, tangents[1])
-    return point, -jnp.linalg.solve(jax.jacfwd(residual)(point, *inputs), push)
+    jacobian = jax.jacfwd(residual)(point, *inputs)
+    return point, -solve(inverse_root(jacobian, jnp.zeros_like(point)), push)

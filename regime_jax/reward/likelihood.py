@@ -1,17 +1,16 @@
 """The Bradley–Terry likelihood with a ridge, and its first two derivatives."""
 
-import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from regime_jax.reward.factor import inverse_root
-from regime_jax.tracing import record
+from regime_jax.tracing import take
 
 
-@record
-class Objective:
+class Objective(NamedTuple):
     """Σ weight · negative log-likelihood + Σ ridge · θ²/2, over a flat θ.
 
     The methods take the margins, `differences @ theta`, so that solvers can keep them.
@@ -23,7 +22,13 @@ class Objective:
     ridge: Float[Array, "D"]
 
     def with_ridge(self, ridge: Float[Array, "D"]) -> "Objective":
-        return dataclasses.replace(self, ridge=ridge)
+        return self._replace(ridge=ridge)
+
+    def thinned(self, rows: int) -> "Objective":
+        """Evenly spaced rows, at least this many, that carry the weight of them all."""
+        stride = max(1, len(self.labels) // rows)
+        kept = take((self.differences, self.labels, stride * self.weights), slice(0, None, stride))
+        return Objective(*kept, self.ridge)
 
     def value(self, theta: Float[Array, "D"]) -> Float[Array, ""]:
         margins = self.differences @ theta
@@ -41,7 +46,8 @@ class Objective:
         return self.weights * upset * (1 - upset)
 
     def gradient(self, theta: Float[Array, "D"], margins: Float[Array, "N"]) -> Float[Array, "D"]:
-        return self.slopes(margins) @ self.differences + self.ridge * theta
+        # On CPU this reduction uses every core, and `slopes @ differences` only one.
+        return jnp.sum(self.slopes(margins)[:, None] * self.differences, 0) + self.ridge * theta
 
     def information(self, margins: Float[Array, "N"]) -> Float[Array, "D D"]:
         """The Hessian without the ridge."""

@@ -1,32 +1,32 @@
 """The fit at a given ridge: the default quasi-Newton method, or the user's optax optimizer."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from regime_jax.linalg import safe_divide
+from regime_jax.reward.batching import when
 from regime_jax.reward.descent import (
     Progress,
+    Stopping,
     beginning,
     descend,
-    full_tolerance,
     search_line,
     step_error,
-    when,
 )
 from regime_jax.reward.factor import solve
 from regime_jax.reward.likelihood import Objective
-from regime_jax.tracing import record
 
 # The first Hessian comes from about this many rows for each feature, and no fewer than 1,024.
-SKETCH_ROWS = 32
+SKETCH_ROWS = 20
 # A Hessian costs as much as several steps, so it is recomputed only this often.
 NEWTON_PERIOD = 10
 JUDGING_PERIOD = 64
 
 
-@record
-class Secant:
+class Secant(NamedTuple):
     """BFGS's memory: the inverse Hessian is factor @ factor.T."""
 
     factor: Float[Array, "D D"]
@@ -35,8 +35,7 @@ class Secant:
     stale: Bool[Array, ""]
 
 
-@record
-class Solution:
+class Solution(NamedTuple):
     """`factor` is the solver's last estimate of the inverse Hessian's square root."""
 
     theta: Float[Array, "D"]
@@ -48,12 +47,16 @@ def minimise(
     objective: Objective,
     start: Float[Array, "D"],
     optimizer: optax.GradientTransformation | None,
-    limit: Int[Array, ""] | int,
+    stopping: Stopping,
 ) -> Solution:
-    solver = quasi_newton(objective) if optimizer is None else judged(objective, optimizer)
-    theta, progress = descend(objective, solver, start, full_tolerance(), limit)
+    solver = (
+        quasi_newton(objective)
+        if optimizer is None
+        else judged(objective, optimizer, stopping.tolerance)
+    )
+    theta, progress = descend(objective, solver, start, stopping)
     factor = progress.memory.factor if optimizer is None else progress.memory[0]
-    return Solution(theta, factor, progress.error <= full_tolerance())
+    return Solution(theta, factor, progress.error <= stopping.tolerance)
 
 
 def quasi_newton(objective: Objective) -> optax.GradientTransformation:
@@ -63,27 +66,22 @@ def quasi_newton(objective: Objective) -> optax.GradientTransformation:
     """
 
     def init(theta: Float[Array, "D"]) -> Progress:
-        margins = objective.differences @ theta
-        stride = max(1, len(margins) // max(SKETCH_ROWS * len(theta), 1024))
-        sample = Objective(
-            objective.differences[::stride],
-            objective.labels[::stride],
-            objective.weights[::stride] * stride,
-            objective.ridge,
-        )
+        sample = objective.thinned(max(SKETCH_ROWS * len(theta), 1024))
         zero = jnp.zeros_like(theta)
-        memory = Secant(sample.factor(margins[::stride]), zero, zero, jnp.array(False))
+        memory = Secant(sample.factor(sample.differences @ theta), zero, zero, jnp.array(False))
+        # Most fits start at 0, and a pass over the data is a tenth of an easy fit.
+        margins = when(jnp.any(theta), lambda: objective.differences @ theta, 0 * objective.labels)
         return beginning(margins, memory)
 
     def update(gradient: Array, progress: Progress, theta: Array) -> tuple[Array, Progress]:
         last = progress.memory
         factor = secant_update(last.factor, last.step, gradient - last.gradient, last.gradient)
-        factor = when(last.stale, lambda _: objective.factor(progress.margins), factor)
+        factor = when(last.stale, lambda: objective.factor(progress.margins), factor)
         direction = -solve(factor, gradient)
         length, margins, error = search_line(
             objective, theta, progress.margins, gradient, direction
         )
-        stale = (progress.count % NEWTON_PERIOD == NEWTON_PERIOD - 1) | (length < 0.1)
+        stale = (progress.iteration % NEWTON_PERIOD == NEWTON_PERIOD - 1) | (length < 0.1)
         step = length * direction
         return step, progress.after(margins, error, Secant(factor, step, gradient, stale))
 
@@ -107,7 +105,9 @@ def secant_update(
 
 
 def judged(
-    objective: Objective, optimizer: optax.GradientTransformation
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    tolerance: Float[Array, ""] | float,
 ) -> optax.GradientTransformation:
     """Run any optimizer, and judge its error by the Newton step that it has left to take.
 
@@ -129,15 +129,15 @@ def judged(
 
     def update(gradient: Array, progress: Progress, theta: Array) -> tuple[Array, Progress]:
         factor, state = progress.memory
-        due = progress.count % JUDGING_PERIOD == 0
-        factor = when(due, lambda _: objective.factor(progress.margins), factor)
+        due = progress.iteration % JUDGING_PERIOD == 0
+        factor = when(due, lambda: objective.factor(progress.margins), factor)
         shifts = -objective.differences @ solve(factor, gradient)
         error = step_error(objective, progress.margins, shifts)
         scaled, slope = theta * units, gradient / (units * total)
         step, state = optimizer.update(
             slope, state, scaled, value=mean_loss(scaled), grad=slope, value_fn=mean_loss
         )
-        step = jnp.where(error > full_tolerance(), step / units, 0)
+        step = jnp.where(error > tolerance, step / units, 0)
         return step, progress.after(objective.differences @ (theta + step), error, (factor, state))
 
     return optax.GradientTransformation(init, update)
