@@ -1,5 +1,6 @@
 from . import actions as actions
 from . import envs as envs
+from . import plots as plots
 from . import study as study
 from . import teachers as teachers
 from . import theory as theory
@@ -11,6 +12,8 @@ from .design.interface import OptimalFor as OptimalFor
 from .design.interface import Pool as Pool
 from .design.log_linear import select_log_linear_pairs as select_log_linear_pairs
 from .design.regime import select_pairs as select_pairs
+from .differentiable import information as information
+from .differentiable import learned_value as learned_value
 from .exploration.explorer import Exploration as Exploration
 from .exploration.explorer import explore as explore
 from .exploration.models import model_from_trajectories as model_from_trajectories

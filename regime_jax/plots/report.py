@@ -1,0 +1,129 @@
+"""One run's picture: the true reward and policy against the learned ones."""
+
+import numpy as np
+from jaxtyping import Array, Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+
+from regime_jax.mdp.finite import MDP, linear_scores
+from regime_jax.mdp.policies import Policy, policy_table
+from regime_jax.mdp.simulator import finite_form
+from regime_jax.pipeline.experiment import Result
+from regime_jax.planning.exact import plan
+from regime_jax.planning.passes import forward_pass
+from regime_jax.plots.figures import COLOURS, GUIDE, panels, text
+from regime_jax.task import Grid, Task
+from regime_jax.tracing import kernel
+
+# More weights than this are points, because their names would overlap.
+MOST_BARS = 24
+MOST_POINTS = 4000
+# In a larger grid the arrows would hide the reward.
+MOST_ARROW_CELLS = 900
+
+
+def run_report(task: Task, result: Result) -> Figure:
+    """True against learned weights and rewards, and on a grid both rewards with their policies.
+
+    Rewards are shown less their mean at each step: a constant changes no comparison.
+    """
+    if not isinstance(task, Task) or not isinstance(result, Result) or np.ndim(result.gap):
+        raise ValueError("run_report takes a Task, and the Result of one run on it")
+    if result.theta.shape[-1] != task.mdp.dimension:
+        raise ValueError("the result comes from a task with another number of features")
+    finite = isinstance(task.mdp, MDP) or task.mdp.exact is not None
+    figure, axes = panels(1 + finite + 2 * (finite and task.grid is not None), columns=2)
+    _draw_weights(axes[0], task, np.asarray(result.theta))
+    if finite:
+        mdp = finite_form(task.mdp)
+        true, learned = (_centred_rewards(mdp, theta) for theta in (task.theta, result.theta))
+        _draw_agreement(axes[1], true, learned, "reward")
+        axes[1].set_title("Each state and action, less the mean")
+        if task.grid is not None:
+            _draw_grids(axes[2:], task, result, true, learned)
+    figure.suptitle(
+        f"Gap {float(result.gap):.3g} after {int(result.labels_used):,} labels "
+        f"and {int(result.episodes_used):,} episodes"
+    )
+    return figure
+
+
+def _centred_rewards(mdp: MDP, theta: Array) -> Float[np.ndarray, "T A S"]:
+    rewards = np.asarray(linear_scores(theta, mdp.feature_table))
+    return rewards - rewards.mean((1, 2), keepdims=True)
+
+
+def _draw_weights(panel: Axes, task: Task, learned: Float[np.ndarray, "*H d"]) -> None:
+    true, learned = np.broadcast_arrays(np.asarray(task.theta), learned)
+    if true.ndim == 2 or len(true) > MOST_BARS:
+        _draw_agreement(panel, true, learned, "weight")
+        panel.set_title("Weights at each step" if true.ndim == 2 else "Weights")
+        return
+    rows = np.arange(len(true))
+    panel.barh(rows - 0.2, true, 0.4, color=GUIDE, label="true")
+    panel.barh(rows + 0.2, learned, 0.4, color=COLOURS[0], label="learned")
+    names = task.feature_names or [f"feature {row}" for row in rows]
+    panel.set_yticks(rows, [text(name[:30]) for name in names], fontsize="small")
+    panel.axvline(0, color="black", linewidth=0.6)
+    panel.invert_yaxis()
+    panel.set(title="Weights", xlabel="weight")
+    panel.legend(frameon=False, fontsize="small")
+
+
+def _draw_agreement(panel: Axes, true: np.ndarray, learned: np.ndarray, name: str) -> None:
+    true, learned = (part.ravel() for part in np.broadcast_arrays(true, learned))
+    shown = np.random.default_rng(0).permutation(true.size)[:MOST_POINTS]
+    panel.scatter(true[shown], learned[shown], s=14, color=COLOURS[0], alpha=0.6, linewidths=0)
+    panel.axline((0, 0), slope=1, color=GUIDE, linestyle="--", linewidth=1)
+    panel.set(xlabel=f"true {name}", ylabel=f"learned {name}")
+
+
+def _draw_grids(
+    axes: list[Axes], task: Task, result: Result, true: np.ndarray, learned: np.ndarray
+) -> None:
+    assert task.grid is not None
+    mdp = finite_form(task.mdp)
+    limit = np.nanmax(np.abs([true.mean((0, 1)), learned.mean((0, 1))])) or 1
+    sides = (
+        ("True reward, optimal policy", true, plan(mdp, task.theta)),
+        ("Learned reward and policy", learned, result.policy),
+    )
+    for panel, (title, rewards, policy) in zip(axes, sides, strict=True):
+        image = _draw_grid(panel, task.grid, rewards.mean((0, 1)), limit, *_conduct(mdp, policy))
+        panel.set(title=title, xticks=[], yticks=[])
+        panel.set_xlabel("arrows: first action; rings: time spent", fontsize="small")
+    axes[1].figure.colorbar(image, ax=axes[1], label="reward, less the mean")
+
+
+@kernel()
+def _conduct(mdp: MDP, policy: Policy) -> tuple[Float[Array, "A S"], Float[Array, "S"]]:
+    """A policy's first actions, and the share of an episode that it spends in each state."""
+    table = policy_table(mdp, policy)
+    return table[0], forward_pass(mdp, table, lambda _, occupancy: occupancy.sum(0)).mean(0)
+
+
+def _draw_grid(
+    panel: Axes, grid: Grid, rewards: np.ndarray, limit: float, first: Array, visits: Array
+) -> AxesImage:
+    shape, cells = grid.terrain.shape, grid.terrain.size
+    image = panel.imshow(rewards[:cells].reshape(shape), cmap="RdBu", vmin=-limit, vmax=limit)
+    panel.spines[:].set_visible(False)
+    rows, columns = np.divmod(np.arange(cells), shape[1])
+    ink = np.where(np.abs(rewards[:cells]) > 0.6 * limit, "white", "black")
+    cell_area = (170 / max(shape)) ** 2
+    time = np.sqrt(np.asarray(visits)[:cells].clip(0))
+    panel.scatter(columns, rows, cell_area * time, facecolors="none", edgecolors=COLOURS[4])
+    if cells > MOST_ARROW_CELLS:
+        return image
+    for (down, right), shares in zip(grid.moves, np.asarray(first)[:, :cells], strict=True):
+        used = shares > 0.05
+        where, reach = (columns[used], rows[used]), 0.4 * np.sqrt(shares[used])
+        if down == right == 0:
+            panel.scatter(*where, cell_area * reach**2 / 4, ink[used], linewidths=0)
+        elif used.any():
+            arrows = (right * reach, down * reach)
+            panel.quiver(
+                *where, *arrows, color=ink[used], angles="xy", units="xy", scale=1, width=0.05
+            )
+    return image
