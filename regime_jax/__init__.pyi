@@ -11,6 +11,7 @@ from .design.interface import Method as Method
 from .design.interface import OptimalFor as OptimalFor
 from .design.interface import Pool as Pool
 from .design.log_linear import select_log_linear_pairs as select_log_linear_pairs
+from .design.pool import pick_pairs as pick_pairs
 from .design.regime import select_pairs as select_pairs
 from .differentiable import information as information
 from .differentiable import learned_value as learned_value
@@ -46,6 +47,8 @@ from .reward import Fit as Fit
 from .reward import Posterior as Posterior
 from .reward import fit_reward as fit_reward
 from .reward import posterior as posterior
+from .stopping import RemainingValue as RemainingValue
+from .stopping import remaining_value as remaining_value
 from .storage import load as load
 from .storage import save as save
 from .task import Task as Task

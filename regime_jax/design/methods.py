@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from regime_jax.design.adaptive import adaptive
 from regime_jax.design.interface import Design, Knowledge, Method, OptimalFor
 from regime_jax.design.regime import regime
 
@@ -14,5 +15,6 @@ def uniform(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:
 
 METHODS: dict[str, Method] = {
     "regime": Method(regime, single_round=True, nested=True),
+    "adaptive": Method(adaptive, rounds=8),
     "uniform": Method(uniform, single_round=True, nested=True),
 }
