@@ -5,6 +5,7 @@ from . import study as study
 from . import teachers as teachers
 from . import theory as theory
 from .config import Config as Config
+from .design.interface import Chain as Chain
 from .design.interface import Design as Design
 from .design.interface import Knowledge as Knowledge
 from .design.interface import Method as Method

@@ -1,12 +1,12 @@
 """What a way of choosing comparisons is given, and what it returns.
 
-A method is one function, `(key, knowledge, pairs) -> Design | Pool`. It sees neither the
-environment nor the true reward: the pipeline runs the policies that it names, and counts them.
+A method is one function, `(key, knowledge, pairs) -> Design | Pool | Chain`. It sees neither
+the environment nor the true reward: the pipeline runs the policies that it names, and counts them.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -44,15 +44,34 @@ class Design:
 
 
 class Pool(NamedTuple):
-    """Policies to run once each, and how to pair up the trajectories that they give.
+    """Policies to run, and how to pair up the trajectories that they give.
 
     Attributes:
         policies: any policy, or `OptimalFor`, whose arrays have the leading axis `[M]`.
-        pick: from the trajectories' features `[M, *theta.shape]` to the pairs' indices `[N, 2]`.
+        pick: from the trajectories' features to the pairs' indices `[N, 2]`.
+        runs: the episodes of each policy, for there to be `runs × M` trajectories, run by run.
+            An episode costs far less than a plan.
     """
 
     policies: Policy | OptimalFor
-    pick: Callable[[Float[Array, "M *H d"]], Int[Array, "N 2"]]
+    pick: Callable[[Float[Array, "runs*M *H d"]], Int[Array, "N 2"]]
+    runs: int = 1
+
+
+class Chain(NamedTuple):
+    """Pairs of policies that are chosen one by one, each seeing how the earlier ones turned out.
+
+    They see no label, so a whole chain is labelled in one round.
+
+    Attributes:
+        state: any pytree, before the first pair.
+        propose: from a key and the state to the next state, and policies with the leading axis 2.
+        observe: from the state and that pair's realised difference to the next state.
+    """
+
+    state: Any
+    propose: Callable[[PRNGKeyArray, Any], tuple[Any, Policy | OptimalFor]]
+    observe: Callable[[Any, Float[Array, "*H d"]], Any]
 
 
 @record
@@ -87,7 +106,8 @@ class Knowledge:
         return len(self.shape) == 2
 
 
-Chooser = Callable[[PRNGKeyArray, Knowledge, int], Design | Pool]
+Choice = Design | Pool | Chain
+Chooser = Callable[[PRNGKeyArray, Knowledge, int], Choice]
 
 
 @dataclasses.dataclass(frozen=True)

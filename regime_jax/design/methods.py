@@ -1,20 +1,21 @@
 """The built-in ways of choosing comparisons, by name."""
 
-import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
-
 from regime_jax.design.adaptive import adaptive
-from regime_jax.design.interface import Design, Knowledge, Method, OptimalFor
+from regime_jax.design.dps import dps
+from regime_jax.design.interface import Method
+from regime_jax.design.mutual_information import mutual_information
+from regime_jax.design.random_reward import random_reward
 from regime_jax.design.regime import regime
-
-
-def uniform(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:
-    """Two trajectories of uniformly random actions."""
-    return Design(OptimalFor(jnp.zeros((pairs, 2, *knowledge.shape))), knowledge.model)
-
+from regime_jax.design.rpo_explore import rpo_explore
+from regime_jax.design.uniform import uniform
 
 METHODS: dict[str, Method] = {
     "regime": Method(regime, single_round=True, nested=True),
+    "regime-pool": Method(adaptive, single_round=True),
     "adaptive": Method(adaptive, rounds=8),
     "uniform": Method(uniform, single_round=True, nested=True),
+    "random-reward": Method(random_reward, single_round=True, nested=True),
+    "rpo-explore": Method(rpo_explore, single_round=True, nested=True),
+    "dps": Method(dps, round_size=4, options=(("dps_spread", 1.0),)),
+    "mutual-information": Method(mutual_information, round_size=4, fixed_pool=True),
 }

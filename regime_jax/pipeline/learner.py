@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from regime_jax.config import Config
-from regime_jax.design.interface import Design, Knowledge, OptimalFor, Pool
-from regime_jax.design.log_linear import select_log_linear_pairs
-from regime_jax.design.regime import theta_shape
+from regime_jax.design.interface import Choice, OptimalFor, Pool
 from regime_jax.exploration.explorer import Exploration, explore
 from regime_jax.exploration.models import (
     Statistics,
@@ -22,8 +20,16 @@ from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment, finite_form
-from regime_jax.queries import Queries, pair_up, predicted_features, run_policies, unpaired
-from regime_jax.reward import posterior, prior
+from regime_jax.pipeline.rounds import (
+    episode_count,
+    first_knowledge,
+    informed,
+    pair,
+    play,
+    policy_count,
+    propose,
+)
+from regime_jax.queries import Queries, predicted_features
 from regime_jax.tracing import numbered_keys, record, static, take
 
 Ask = Callable[[PRNGKeyArray, Queries], Float[Array, "N"]]
@@ -114,101 +120,55 @@ def gather(
     key: PRNGKeyArray, environment: Environment, belief: Belief, ask: Ask, config: Config
 ) -> Evidence:
     """Steps 2 and 3: choose, run and ask, for each labelling round."""
-    method, (rounds, size) = config.chooser, config.schedule
-    shape, scale = theta_shape(belief.model, bool(config.per_step)), belief.model.feature_scale()
-    options = {
-        name: jnp.asarray(value) for name, value in (*method.options, *config.options.items())
-    }
-    ridge = None if config.design_ridge is None else jnp.asarray(config.design_ridge)
-    for_pool, for_rounds = jax.random.split(key)
-
-    def knowing(belief: Belief, *learned: object) -> Knowledge:
-        knowledge = Knowledge(belief.model, *learned, ridge, options, config.pool)  # type: ignore[arg-type]
-        return jax.lax.stop_gradient(knowledge)
-
-    blank = (
-        prior(shape, scale),
-        jnp.zeros((rounds * size, *shape)),
-        jnp.full(rounds * size, jnp.nan),
-    )
+    rounds, size = config.schedule
+    for_opening, for_rounds = jax.random.split(key)
     keys = jax.vmap(lambda key: jax.random.split(key, 3))(numbered_keys(for_rounds, rounds))
-    opening, pick, paired = _propose(keys[0, 0], knowing(belief, *blank), size, config)
-    count = len(jax.tree.leaves(opening)[0])
-    batches = 1 if method.fixed_pool else rounds
+    known = first_knowledge(belief.model, config)
+    opening = propose(keys[0, 0], known, size, config)
+    batches = 1 if config.chooser.fixed_pool else rounds
+    episodes = batches * episode_count(opening, size)
     # As in the paper, a single round of policy pairs leaves the explorer's model as it is.
-    improves = not (paired and rounds == 1)
-    if improves:
-        belief = belief.with_room(batches * count)
+    if rounds == 1 and not isinstance(opening, Pool):
+        belief = Belief(belief.model)
+    belief = belief.with_room(episodes)
+    checked = 0 if config.known_dynamics else max(2, CHECKED_ROLLOUTS // batches)
 
-    def roll(key: PRNGKeyArray, belief: Belief, policies: Policy | OptimalFor) -> tuple:
+    def run(key: PRNGKeyArray, belief: Belief, choice: Choice) -> tuple[Belief, Trajectory, tuple]:
         model = jax.lax.stop_gradient(belief.model)
-        episodes = run_policies(key, environment, model, policies)
-        some = slice(0 if config.known_dynamics else max(2, CHECKED_ROLLOUTS // batches))
-        realised = episodes.totals()[some]
-        predicted = (
-            predicted_features(model, take(policies, some)).sum(1) if some.stop else realised
-        )
-        return (
-            belief.after(environment, episodes) if improves else belief,
-            episodes,
-            (predicted, realised),
-        )
+        policies, batch = play(key, environment, model, choice, size, known.per_step)
+        forecast = _forecast(model, policies, batch, checked)
+        return belief.after(environment, batch), batch, forecast
 
-    def label(key: PRNGKeyArray, episodes: Trajectory, pick: Callable) -> tuple[Array, Array]:
-        indices = jnp.asarray(pick(jax.lax.stop_gradient(episodes.totals(len(shape) == 2))))
-        if indices.shape != (size, 2):
-            raise ValueError(f"the method gave pairs of shape {indices.shape}, not ({size}, 2)")
-        queries = pair_up(episodes, indices, len(shape) == 2)
+    def label(key: PRNGKeyArray, choice: Choice, batch: Trajectory) -> tuple[Array, Array]:
+        queries = pair(choice, batch, size, known.per_step)
         return queries.differences, ask(key, queries)
 
-    if batches == 1:
-        belief, episodes, checked = roll(for_pool, belief, opening)
-    if rounds == 1:
-        return Evidence(belief.model, *label(keys[0, 2], episodes, pick), *checked, count)
-
     def one_round(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, tuple | None]:
-        (belief, earlier, differences, labels), (number, keys) = carry, inputs
-        latest = posterior(jax.lax.stop_gradient(differences), labels, scale=scale, start=earlier)
-        policies, pick, _ = _propose(
-            keys[0], knowing(belief, latest, differences, labels), size, config
-        )
-        belief, pool, seen = (
-            (belief, episodes, None) if batches == 1 else roll(keys[1], belief, policies)
-        )
-        differences, labels = (
+        (belief, earlier, answers), (number, keys) = carry, inputs
+        latest = informed(known, belief.model, earlier, *answers)
+        choice = propose(keys[0], latest, size, config)
+        belief, batch, seen = (belief, pool, None) if batches == 1 else run(keys[1], belief, choice)
+        answers = tuple(
             jax.lax.dynamic_update_slice_in_dim(rows, new, number * size, 0)
-            for rows, new in zip((differences, labels), label(keys[2], pool, pick), strict=True)
+            for rows, new in zip(answers, label(keys[2], choice, batch), strict=True)
         )
-        return (belief, jax.lax.stop_gradient(latest), differences, labels), seen
+        return (belief, latest.posterior, answers), seen
 
-    (belief, _, *answers), seen = jax.lax.scan(
-        one_round, (belief, *blank), (jnp.arange(rounds), keys)
-    )
+    if batches == 1:
+        belief, pool, forecast = run(for_opening, belief, opening)
+    if rounds == 1:
+        return Evidence(belief.model, *label(keys[0, 2], opening, pool), *forecast, episodes)
+    start = (belief, known.posterior, (known.differences, known.labels))
+    (belief, _, answers), seen = jax.lax.scan(one_round, start, (jnp.arange(rounds), keys))
     if seen is not None:
-        checked = tuple(rows.reshape(-1, shape[-1]) for rows in seen)
-    return Evidence(belief.model, *take(answers, slice(config.labels)), *checked, batches * count)
+        forecast = tuple(jax.lax.collapse(rows, 0, 2) for rows in seen)
+    return Evidence(belief.model, *take(answers, slice(config.labels)), *forecast, episodes)
 
 
-def _propose(
-    key: PRNGKeyArray, knowledge: Knowledge, pairs: int, config: Config
-) -> tuple[Policy | OptimalFor, Callable[[Array], Int[Array, "N 2"]], bool]:
-    """A round's policies, how to pair their trajectories, and whether they came paired."""
-    if config.policy_class == "log-linear":
-        assert config.policy_radius is not None
-        choice: Design | Pool = select_log_linear_pairs(
-            key,
-            knowledge.model,
-            pairs=pairs,
-            radius=config.policy_radius,
-            per_step=knowledge.per_step,
-            ridge=knowledge.ridge,
-            bonus=config.planning_bonus,
-        )
-    else:
-        choice = config.chooser.choose(key, knowledge, pairs)
-    if isinstance(choice, Pool):
-        return choice.policies, choice.pick, False
-    if not isinstance(choice, Design):
-        raise ValueError(f"a method must return a Design or a Pool, not {type(choice).__name__}")
-    policies, indices = unpaired(choice)
-    return policies, lambda _: indices, True
+def _forecast(
+    model: MDP, policies: Policy | OptimalFor, episodes: Trajectory, count: int
+) -> tuple[Float[Array, "M d"], Float[Array, "M d"]]:
+    """The features of the first few policies: as the model expects them, and as they were."""
+    some = slice(min(count, policy_count(policies)))
+    realised = episodes.totals()[some]
+    return predicted_features(model, take(policies, some)).sum(1) if count else realised, realised

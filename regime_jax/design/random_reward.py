@@ -1,0 +1,13 @@
+"""The `random-reward` baseline."""
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from regime_jax.design.interface import Design, Knowledge, OptimalFor
+from regime_jax.tracing import numbered_keys
+
+
+def random_reward(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:
+    """The optimal policies of two rewards drawn from the prior."""
+    rewards = jax.vmap(lambda key: knowledge.posterior.sample(key, 2))(numbered_keys(key, pairs))
+    return Design(OptimalFor(rewards), knowledge.model)
