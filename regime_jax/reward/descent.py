@@ -13,6 +13,8 @@ SEARCH_LIMIT = 40
 LONGEST_STEP = 64
 # Errors are relative to the margins, but to no less than this: the optimum may be θ = 0.
 SMALLEST_MARGIN = 0.05
+# Once every label is predicted by this margin, going on would only lead to underflow.
+LARGEST_LEAD = 30
 
 
 class Progress(NamedTuple):
@@ -77,7 +79,7 @@ def step_error(
     used = objective.weights != 0
     # With a ridge the optimum is finite, so a row is settled only in relation to the others.
     least = jnp.min(jnp.where(used, lead, jnp.inf), initial=jnp.inf)
-    least = jnp.where(jnp.any(objective.ridge > 0), jnp.maximum(least, 0), 0)
+    least = jnp.where(jnp.any(objective.ridge > 0), jnp.clip(least, 0, LARGEST_LEAD), 0)
     settled = lead > least - jnp.log(jnp.finfo(margins.dtype).eps)
     typical = jnp.clip(jnp.max(jnp.abs(margins), initial=0), SMALLEST_MARGIN, 1)
     changes = jnp.abs(shifts) / (jnp.abs(margins) + typical)

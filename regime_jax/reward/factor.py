@@ -10,6 +10,7 @@ from regime_jax.reward.batching import one_at_a_time
 FIRST_JITTER = 4
 JITTER_GROWTH = 16
 LAST_JITTER = 2**14
+LARGEST_SUBSTITUTION = 256
 
 
 @jax.custom_jvp
@@ -34,9 +35,24 @@ def inverse_root(information: Float[Array, "D D"], ridge: Float[Array, "D"]) -> 
 
     first = (information, jnp.asarray(FIRST_JITTER, ridge.dtype), jnp.array(True))
     lower = jax.lax.while_loop(lambda state: state[2], attempt, first)[0]
-    return jax.lax.linalg.triangular_solve(
-        lower, identity, left_side=True, lower=True, transpose_a=True
-    )
+    if len(ridge) > LARGEST_SUBSTITUTION:
+        return triangular_inverse(lower).T
+    return jax.lax.platform_dependent(lower, cpu=substitution, default=triangular_inverse).T
+
+
+def triangular_inverse(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
+def substitution(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """The same inverse without BLAS, whose threads stall for milliseconds when the cores are busy."""
+
+    def add_row(row: Array, inverse: Array) -> Array:
+        unit = jnp.arange(len(lower)) == row
+        return inverse.at[row].set((unit - lower[row] @ inverse) / lower[row, row])
+
+    return jax.lax.fori_loop(0, len(lower), add_row, jnp.zeros_like(lower))
 
 
 @inverse_root.defjvp

@@ -9,6 +9,9 @@ from jaxtyping import Array, Float
 from regime_jax.reward.factor import inverse_root
 from regime_jax.tracing import take
 
+# On CPU, vector @ matrix runs on one core. From this size a reduction, which uses all, is faster.
+PARALLEL_ELEMENTS = 2**19
+
 
 class Objective(NamedTuple):
     """Σ weight · negative log-likelihood + Σ ridge · θ²/2, over a flat θ.
@@ -46,8 +49,10 @@ class Objective(NamedTuple):
         return self.weights * upset * (1 - upset)
 
     def gradient(self, theta: Float[Array, "D"], margins: Float[Array, "N"]) -> Float[Array, "D"]:
-        # On CPU this reduction uses every core, and `slopes @ differences` only one.
-        return jnp.sum(self.slopes(margins)[:, None] * self.differences, 0) + self.ridge * theta
+        slopes = self.slopes(margins)
+        if self.differences.size < PARALLEL_ELEMENTS:
+            return slopes @ self.differences + self.ridge * theta
+        return jnp.sum(slopes[:, None] * self.differences, 0) + self.ridge * theta
 
     def information(self, margins: Float[Array, "N"]) -> Float[Array, "D D"]:
         """The Hessian without the ridge."""
