@@ -1,0 +1,14 @@
+from .elsewhere import fit_table as fit_table
+from .handout import export as export
+from .history import Answer as Answer
+from .labels import Status as Status
+from .labels import answers as answers
+from .labels import comparisons as comparisons
+from .labels import import_answers as import_answers
+from .labels import status as status
+from .report import Report as Report
+from .report import fit as fit
+from .report import load_policy as load_policy
+from .rounds import new as new
+from .rounds import next_round as next_round
+from .store import trajectories as trajectories

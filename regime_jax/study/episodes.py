@@ -1,0 +1,68 @@
+"""One side of a pair: what is kept of it, and how it is put in words and pictures."""
+
+import base64
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from regime_jax.tables import folded
+
+MOST_FEATURES = 1_000
+MOST_PAGE_BYTES = 300 * 2**20
+# With more features than this, an account leaves out those that are zero.
+SHORT_LIST = 6
+MOST_MOVES = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    """`steps` holds the full trajectory, in arrays whose first axis is time.
+
+    `moves` names its actions, `cells` is its path on a built-in grid, and `media` holds its frames
+    or its clip as data URLs.
+    """
+
+    title: str
+    totals: Float[np.ndarray, "d"]
+    steps: dict[str, np.ndarray]
+    moves: list[str] = dataclasses.field(default_factory=list)
+    cells: list[int] = dataclasses.field(default_factory=list)
+    media: list[str] = dataclasses.field(default_factory=list)
+
+
+def length_title(steps: int) -> str:
+    return "1 step" if steps == 1 else f"{steps} steps"
+
+
+def account(episode: Episode, names: Sequence[str]) -> str:
+    totals = [
+        f"{name}={total:.6g}"
+        for name, total in zip(names, episode.totals.tolist(), strict=True)
+        if total or len(names) <= SHORT_LIST
+    ]
+    moves = f" (moves: {' '.join(episode.moves)})" if 0 < len(episode.moves) <= MOST_MOVES else ""
+    return f"{episode.title}: {', '.join(totals) or 'every feature is 0'}{moves}"
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def check_page_size(size: float) -> None:
+    if size > MOST_PAGE_BYTES:
+        raise ValueError(
+            f"label.html would take about {size / 2**20:,.0f} MB, above the limit of "
+            f"{MOST_PAGE_BYTES // 2**20} MB. Ask for fewer pairs at a time, use smaller clips, "
+            "or pass --no-frames"
+        )
+
+
+def checked_names(names: Sequence[object]) -> list[str]:
+    if not 1 <= len(names) <= MOST_FEATURES:
+        raise ValueError(f"a study takes 1 to {MOST_FEATURES:,} features, not {len(names):,}")
+    texts = list(map(str, names))
+    if len(set(map(folded, texts))) < len(texts):
+        raise ValueError(f"two features have the same name: {', '.join(texts)}")
+    return texts

@@ -1,0 +1,120 @@
+"""Importing answers, and reading them back. None of this needs JAX.
+
+All answers live in one file that is replaced in one step, under a lock, so an import happens whole
+or not at all.
+"""
+
+import dataclasses
+import os
+from collections import Counter
+
+import numpy as np
+from filelock import FileLock
+from jaxtyping import Float
+
+from regime_jax.study.history import LABELS, Answer, History
+from regime_jax.study.sheet import read_answers
+from regime_jax.study.store import Folder, Study, open_study, read_json, write_json
+from regime_jax.tables import folded
+
+LEDGER = "labels.json"
+MOST_ANSWERS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Imported:
+    """Counts of rows. `outdated` ones were left aside for the same labeller's later answer."""
+
+    new: int
+    changed: int
+    repeated: int
+    outdated: int
+    unnamed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """`answered` and `pending` count pairs. `labels` counts answers other than skips."""
+
+    rounds: int
+    pairs: int
+    answered: int
+    pending: int
+    labels: int
+    answers: dict[str, int]
+    labellers: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparisons:
+    """A row for each answer that is not a skip, as `fit_reward` takes them: right minus left."""
+
+    ids: list[str]
+    labellers: list[str]
+    differences: Float[np.ndarray, "n d"]
+    labels: Float[np.ndarray, "n"]
+
+
+def import_answers(folder: Folder, *files: str | os.PathLike[str], labeller: str = "") -> Imported:
+    """Add the answers in `files`, all or nothing. `labeller` names the rows that have no name."""
+    study = open_study(folder)
+    ids = set(study.ids())
+    sheets = [read_answers(file, study, ids, labeller) for file in files]
+    with FileLock(study.folder / ".labels.lock"):
+        history = read_history(study)
+        before = len(history.entries)
+        outcomes = history.merge(sheets)
+        if len(history.entries) > MOST_ANSWERS:
+            raise ValueError(f"a study holds at most {MOST_ANSWERS:,} answers")
+        if len(history.entries) > before:
+            fields = {"columns": Answer._fields, "history": history.entries}
+            write_json(study.folder / LEDGER, fields)
+    unnamed = sum(not entry.labeller for entry in history.entries[before:])
+    return Imported(**outcomes, unnamed=unnamed)
+
+
+def read_history(study: Study) -> History:
+    path = study.folder / LEDGER
+    return History(Answer(*row) for row in (read_json(path)["history"] if path.exists() else []))
+
+
+def answers(folder: Folder, *, history: bool = False) -> list[Answer]:
+    """The answers that count, or with `history` every one that was imported, oldest first."""
+    record = read_history(open_study(folder))
+    return record.entries if history else record.counted()
+
+
+def status(folder: Folder) -> Status:
+    study = open_study(folder)
+    counted = read_history(study).counted()
+    answered = len({answer.id for answer in counted})
+    words = Counter(answer.answer for answer in counted)
+    spelling = {folded(answer.labeller): answer.labeller for answer in counted}
+    people = Counter(spelling[folded(answer.labeller)] for answer in counted)
+    return Status(
+        rounds=len(study.rounds),
+        pairs=sum(study.rounds),
+        answered=answered,
+        pending=sum(study.rounds) - answered,
+        labels=len(counted) - words["skip"],
+        answers={word: words[word] for word in LABELS},
+        labellers=dict(sorted(people.items())),
+    )
+
+
+def comparisons(folder: Folder) -> Comparisons:
+    """The labels in the order of their pairs, so the order of imports changes nothing."""
+    study = open_study(folder)
+    standing = read_history(study).standing
+    used = [
+        (row, answer)
+        for row, pair in enumerate(study.ids())
+        for _, answer in sorted(standing[pair].items())
+        if answer.answer != "skip"
+    ]
+    return Comparisons(
+        ids=[answer.id for _, answer in used],
+        labellers=[answer.labeller for _, answer in used],
+        differences=study.differences()[[row for row, _ in used]],
+        labels=np.array([LABELS[answer.answer] for _, answer in used]),
+    )

@@ -1,0 +1,182 @@
+"""A study's folder: the manifest, and the rounds of pairs that it lists.
+
+A round's files are written first and the manifest last, so a round exists whole or not at all.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from regime_jax.files import atomic_write
+from regime_jax.study.episodes import Episode, account
+
+VERSION = 1
+MANIFEST = "study.json"
+SIDES = ("left", "right")
+# With no digit and no vowel, an id cannot be taken for a number, a date or a word.
+ID_LETTERS = "bcdfghjkmnpqrstvwxz"
+
+Folder = str | os.PathLike[str]
+Pair = tuple[Episode, Episode]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """The manifest. `source` says where trajectories come from, and `rounds` counts their pairs."""
+
+    folder: Path
+    token: str
+    seed: int
+    feature_names: list[str]
+    source: dict[str, Any]
+    rounds: list[int]
+
+    def file(self, number: int, suffix: str) -> Path:
+        return self.folder / "rounds" / f"{number}{suffix}"
+
+    def column(self, name: str) -> np.ndarray:
+        """One array of every round, joined."""
+        parts = [read_arrays(self.file(number, ".npz"), name)[name] for number in self.numbers()]
+        return np.concatenate(parts)
+
+    def numbers(self) -> range:
+        return range(1, len(self.rounds) + 1)
+
+    def ids(self) -> list[str]:
+        return self.column("ids").tolist() if self.rounds else []
+
+    def differences(self) -> Float[np.ndarray, "pairs d"]:
+        """Right minus left."""
+        totals = self.column("totals")
+        return totals[:, 1] - totals[:, 0]
+
+    def shown(self) -> Iterator[dict[str, Any]]:
+        """What labellers see of each round: its `pairs`, and the `media` that they refer to."""
+        return (read_json(self.file(number, ".json")) for number in self.numbers())
+
+
+def open_study(folder: Folder) -> Study:
+    folder = Path(folder)
+    if not (folder / MANIFEST).is_file():
+        raise ValueError(f"{folder} is not a study: it has no {MANIFEST}")
+    return Study(folder, **read_json(folder / MANIFEST))
+
+
+def write_round(study: Study, pairs: list[Pair]) -> Study:
+    """Store a round. It is not part of the study until the returned manifest is committed."""
+    number = len(study.rounds) + 1
+    ids = [_identify(f"{study.seed} {number} {i}", pair) for i, pair in enumerate(pairs)]
+    episodes = [episode for pair in pairs for episode in pair]
+    arrays = {
+        "ids": np.array(ids),
+        "totals": np.array([[side.totals for side in pair] for pair in pairs]),
+    }
+    for name in episodes[0].steps:
+        parts = [episode.steps[name] for episode in episodes]
+        arrays[name] = np.concatenate(parts)
+        arrays[f"{name}_offsets"] = np.cumsum([0, *map(len, parts)])
+    media: dict[str, str] = {}
+    shown = [
+        {
+            "id": id_,
+            "round": number,
+            "sides": [_show(side, study.feature_names, media) for side in pair],
+        }
+        for id_, pair in zip(ids, pairs, strict=True)
+    ]
+    study.file(number, "").parent.mkdir(exist_ok=True)
+    write_arrays(study.file(number, ".npz"), arrays)
+    write_json(study.file(number, ".json"), {"pairs": shown, "media": media})
+    return dataclasses.replace(study, rounds=[*study.rounds, len(pairs)])
+
+
+def commit(study: Study) -> None:
+    fields = {name: value for name, value in vars(study).items() if name != "folder"}
+    write_json(study.folder / MANIFEST, fields)
+
+
+def trajectories(folder: Folder, pair_id: str) -> dict[str, dict[str, np.ndarray]]:
+    """A pair's `left` and `right` trajectory in full: its feature `totals`, and its steps."""
+    study = open_study(folder)
+    for number in study.numbers():
+        arrays = read_arrays(study.file(number, ".npz"))
+        for row in np.flatnonzero(arrays["ids"] == pair_id).tolist():
+            return {name: _unpack(arrays, row, side) for side, name in enumerate(SIDES)}
+    raise ValueError(f"{study.folder} has no pair {pair_id!r}")
+
+
+def _unpack(arrays: dict[str, np.ndarray], row: int, side: int) -> dict[str, np.ndarray]:
+    episode = 2 * row + side
+    return {"totals": arrays["totals"][row, side]} | {
+        name: array[slice(*arrays[f"{name}_offsets"][episode : episode + 2])]
+        for name, array in arrays.items()
+        if f"{name}_offsets" in arrays
+    }
+
+
+def _identify(place: str, pair: Pair) -> str:
+    """The id depends on what is shown, so that another study's answers never match it."""
+    digest = hashlib.sha256(place.encode())
+    for side in pair:
+        digest.update(side.title.encode())
+        for array in (side.totals, *side.steps.values()):
+            digest.update(array.tobytes())
+    return "q-" + "".join(ID_LETTERS[byte % len(ID_LETTERS)] for byte in digest.digest()[:12])
+
+
+def _show(episode: Episode, names: list[str], media: dict[str, str]) -> dict[str, Any]:
+    keys = [hashlib.sha256(item.encode()).hexdigest()[:16] for item in episode.media]
+    media.update(zip(keys, episode.media, strict=True))
+    return {
+        "title": episode.title,
+        "account": account(episode, names),
+        "totals": [float(f"{total:.6g}") for total in episode.totals],
+        "cells": episode.cells,
+        "media": keys,
+    }
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"version": VERSION, **fields}))
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy") from None
+    _check_version(path, fields.pop("version", None))
+    return fields
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        np.savez_compressed(file, allow_pickle=False, version=VERSION, **arrays)
+
+
+def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
+    """The named arrays, or all of them."""
+    try:
+        with np.load(path) as file:
+            _check_version(path, file.get("version"))
+            return {name: file[name] for name in names or file.files if name != "version"}
+    except (zipfile.BadZipFile, EOFError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy") from None
+
+
+def _check_version(path: Path, version: Any) -> None:
+    if version != VERSION:
+        raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}")

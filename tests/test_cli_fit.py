@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from regime_jax.cli import fit as command
+from regime_jax.study import weights
+
+app = typer.Typer()
+app.command()(command.fit)
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "reuse_compiled_code", lambda: None)
+
+    def fit(source, options=""):
+        if isinstance(source, str):
+            (tmp_path / "labels.csv").write_text(source)
+            source = tmp_path / "labels.csv"
+        run = CliRunner().invoke(app, [str(source), *options.split()], catch_exceptions=False)
+        assert run.exit_code == 0, run.output
+        return json.loads(run.output) if "--json" in options else run.output
+
+    return fit
+
+
+def test_the_train_figures_need_only_columns_and_labels(fit, data):
+    names = ["price", "time", "change", "comfort"]
+    first, second = (",".join(f"{name}_{side}" for name in names) for side in "AB")
+    labels = "--label choice --first-label A --second-label B"
+    result = fit(data / "train.csv", f"--first {first} --second {second} {labels} --json")
+    assert (result["features"], result["labels_used"], result["notes"]) == (names, 2929, [])
+    units = np.array([0.0220371, 1 / 60, 1, 1])
+    published = [-0.067358, -1.720551, -0.326341, -0.945726]
+    np.testing.assert_allclose(result["theta"] / units, published, rtol=1e-4)
+    errors = [0.003393, 0.160352, 0.059489, 0.064945]
+    np.testing.assert_allclose(result["standard_errors"] / units, errors, rtol=1e-3)
+    assert 0.65 < result["held_out_accuracy"] < 0.75
+
+
+def test_a_separated_feature_is_named_and_kept_finite(fit):
+    output = fit("gain,label\n1,1\n2,1\n")
+    assert "Separated: gain." in output and "ridge chosen from the data" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("id,gain,count,label\n1,1,7,1\n2,1,3,0\n3,5,1,\n", "--weight count"),
+        ("Label;Gain;n\nRight;1,0;7\n left ;1;3\nskip;;\n", "--weight n --columns gain"),
+        ("gain,n,label\n1,7,1\n1,3,-1\n", "--weight n --first-label -1"),
+        ("gain,n,label\n1,7,2\n1,3,1.0\n", "--weight n --first-label 1 --second-label 2"),
+        ("a gain,b gain,n,label\n2,3,7,1\n0,1,3,0\n".replace(" ", "_"), "--weight n"),
+    ],
+)
+def test_seven_wins_and_three_losses(fit, text, options):
+    paired = " --first a_gain --second b_gain" if "a_gain" in text else ""
+    result = fit(text, f"{options}{paired} --json")
+    assert (result["features"], result["labels_used"]) == (["gain"], 10)
+    assert result["theta"] == pytest.approx([0.847298], rel=1e-4)
+    assert result["intervals"][0] == pytest.approx([-0.50521, 2.19980], rel=1e-3)
+
+
+@pytest.mark.parametrize("rows", ["0,1\n0,0\n", "", "1,\n2,skip\n", "1,1\n1,0\n"])
+def test_it_says_when_nothing_was_learned(fit, rows):
+    assert "Nothing was learned" in fit(f"gain,label\n{rows}")
+
+
+def test_it_says_when_the_fit_did_not_converge(fit, monkeypatch):
+    full = weights.fit_reward
+    monkeypatch.setattr(weights, "fit_reward", lambda *a, **k: full(*a, **k, max_iterations=1))
+    assert "did not converge" in fit("gain,n,label\n1,700,1\n1,3,0\n", "--weight n")
+
+
+def test_unidentifiable_features_are_explained(fit):
+    output = fit("a,b,c,label\n1,2,0,1\n1,2,0,1\n1,2,0,0\n")
+    assert "Not identifiable: c. No labelled pair differs" in output
+    assert "Not identifiable: a, b. They move together" in output
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("x,label\n1,1\n1,-1\n", "", "row 3: the label '-1' is unknown.*0.5 for a tie"),
+        ("x,label\n1,2\n", "", "row 2: the label '2'"),
+        ("x,label\n1,yes\n", "", "the label 'yes'"),
+        ("x,label\n1,1\n1,0\n", "--first-label -1", "row 3: the label '0'"),
+        ("x,y,label\n1,1,1\n1,about 2,0\n", "", "row 3: 'y' is 'about 2'"),
+        ("x,y,label\n1,1,1\n", "--first x", "as many columns each"),
+        ("x,n,label\n1,-1,1\n", "--weight n", "row 2: the weight -1"),
+    ],
+)
+def test_refusals(fit, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(text, options)

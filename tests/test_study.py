@@ -1,0 +1,149 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import regime_jax as rj
+from regime_jax.cli import study as commands
+from regime_jax.study.store import open_study
+from tests.studies import read_rows, simulate_answers, type_answers, write_rows
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    rj.study.new(folder, env="gridworld", pairs=20, seed=3)
+    return folder
+
+
+@pytest.fixture
+def grid(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "grid")
+
+
+@pytest.fixture
+def regime(monkeypatch):
+    monkeypatch.setattr(commands, "reuse_compiled_code", lambda: None)
+
+    def regime(*arguments):
+        run = CliRunner().invoke(commands.app, list(map(str, arguments)), catch_exceptions=False)
+        assert run.exit_code == 0, run.output
+        return json.loads(run.output) if "--json" in arguments else run.output
+
+    return regime
+
+
+def pool_study(tmp_path, text, **settings):
+    (tmp_path / "pool.csv").write_text(text)
+    rj.study.new(tmp_path / "study", pool=tmp_path / "pool.csv", **settings)
+    return tmp_path / "study"
+
+
+def test_answers_imported_in_a_new_process_give_the_fit_in_memory(grid, tmp_path, regime):
+    random = np.random.default_rng(0)
+    ids = random.permutation(open_study(grid).ids())[:15]
+    choices = random.integers(3, size=15)
+    rows = zip(ids, np.array(["left", "tie", "right"])[choices], strict=True)
+    code = "from regime_jax.cli.study import app; app()"
+    file = write_rows(tmp_path / "answers.csv", rows)
+    subprocess.run([sys.executable, "-c", code, "import", grid, file], check=True)
+
+    pairs = [rj.study.trajectories(grid, pair) for pair in ids]
+    differences = [x["right"]["features"].sum(0) - x["left"]["features"].sum(0) for x in pairs]
+    expected = rj.fit_reward(np.array(differences), choices / 2)
+    report = regime("fit", grid, "--json")
+    np.testing.assert_allclose(report["theta"], expected.theta, atol=1e-4)
+    assert (report["labels_used"], regime("status", grid, "--json")["pending"]) == (15, 5)
+
+
+def test_a_seed_fixes_the_study(original, tmp_path):
+    for seed in (3, 4):
+        rj.study.new(tmp_path / str(seed), env="gridworld", pairs=20, seed=seed)
+    assert read_rows(tmp_path / "3" / "queries.csv") == read_rows(original / "queries.csv")
+    foreign = type_answers(tmp_path / "4", dict.fromkeys(open_study(tmp_path / "4").ids(), "left"))
+    with pytest.raises(ValueError, match="another study"):
+        rj.study.import_answers(tmp_path / "3", foreign)
+
+
+def test_rounds_improve_the_policy_and_lower_what_remains(grid, regime):
+    task = rj.envs.gridworld(jax.random.key(3))
+    theta = dict(zip(task.feature_names, task.theta.tolist(), strict=True))
+    before = rj.study.fit(grid)
+    assert before.saved is None and before.notes[0].startswith("Nothing was learned")
+    for seed in range(4):
+        simulate_answers(grid, theta, seed)
+        regime("next", grid, "--pairs", 20)
+    after = rj.study.fit(grid)
+    assert after.labels_used == 80 and rj.study.status(grid).pending == 20
+    assert 0 <= after.remaining_value_upper < before.remaining_value_upper
+    policy = rj.load(after.saved)
+    assert rj.gap(task.mdp, task.theta, policy) < 0.2
+    assert policy.probabilities[0, 24, rj.study.load_policy(grid)(24, 0)] > 0
+    assert "More labels could still gain" in regime("fit", grid)
+
+
+def test_the_true_reward_is_stored_nowhere(original):
+    secret = rj.envs.gridworld(jax.random.key(3)).theta[0].item()
+    for file in original.rglob("*.npz"):
+        arrays = np.load(file, allow_pickle=False).values()
+        assert not any(array.dtype.kind == "f" and np.any(array == secret) for array in arrays)
+
+
+def test_a_study_is_never_overwritten(grid):
+    with pytest.raises(ValueError, match=r"already has study\.json"):
+        rj.study.new(grid, env="gridworld")
+
+
+def test_export_brings_back_answered_pairs_for_a_second_opinion(grid, regime):
+    pair = open_study(grid).ids()[0]
+    assert "1 new" in regime("import", grid, type_answers(grid, {pair: "left"}))
+    for options in ([], ["--answered"]):
+        regime("export", grid, *options)
+        assert (pair in (grid / "label.html").read_text(encoding="utf-8")) == bool(options)
+    assert read_rows(grid / "queries.csv")[0]["answer"] == "left"
+
+
+def test_nothing_accrues_after_an_episode_ends(tmp_path):
+    steps = [f"{name},{step},1" for name, n in [("short", 2), ("long", 5)] for step in range(n)]
+    folder = pool_study(tmp_path, "\n".join(["id,step,constant", *steps]), pairs=20)
+    differences = open_study(folder).differences()
+    # Both orders appear, because the sides are shuffled.
+    assert sorted(set(differences[:, 0])) == [-3, 3]
+
+
+def test_a_pool_is_ranked_and_no_pair_is_asked_twice(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(10, 2))
+    lines = [f"=run{i},{speed},{cost},fine" for i, (speed, cost) in enumerate(rows)]
+    folder = pool_study(tmp_path, "\n".join(["id,speed,cost,note", *lines]), pairs=20)
+    rj.study.next_round(folder, pairs=20)
+    sheet = read_rows(folder / "queries.csv")
+    assert len({frozenset((row["left"], row["right"])) for row in sheet}) == 40
+    assert all(row["left"].startswith("'=run") for row in sheet)
+    simulate_answers(folder, {"speed": 5, "cost": -5})
+    assert rj.study.fit(folder).held_out_accuracy > 0.8
+    assert read_rows(folder / "ranking.csv")[0]["id"] == f"'=run{np.argmax(rows @ [1, -1])}"
+    with pytest.raises(ValueError, match="no environment"):
+        rj.study.load_policy(folder)
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs", "message"),
+    [
+        ("id,x\na,1\nb,2\na,3", 1, "row 4: 'a' repeats row 2. If rows are steps"),
+        ("x,media\n1,gone.png\n2,", 1, "row 2: .*gone.png does not exist"),
+        ("x,media\n1,pool.csv\n2,", 1, "row 2: 'pool.csv' is not a picture or clip"),
+        ("x\n1", 1, "2 to 1,000,000 trajectories"),
+        ("x\n1\n1", 1, "nothing to ask"),
+        ("1,2\n3,4\n5,6", 1, "no row of column names"),
+        ("x\n1\n2", 10**6, "above the limit of 20,000"),
+    ],
+)
+def test_pool_refusals(tmp_path, text, pairs, message):
+    with pytest.raises(ValueError, match=message):
+        pool_study(tmp_path, text, pairs=pairs)
+    assert not (tmp_path / "study").exists()

@@ -1,0 +1,196 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from regime_jax import study
+from regime_jax.study.agreement import agreement
+from regime_jax.study.handout import publish
+from regime_jax.study.store import open_study, write_round
+from tests.studies import random_pairs, read_rows, stored_study, type_answers, write_rows
+
+WORDS = ["left", "right", "tie", "skip"]
+EARLY, LATE = "2026-01-01T10:00:00.000Z", "2026-01-02T10:00:00.000Z"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "study"
+
+
+@pytest.fixture
+def ids(folder):
+    return stored_study(folder, random_pairs(20))
+
+
+@pytest.fixture
+def send(folder, tmp_path):
+    def send(name, *rows, labeller=""):
+        return study.import_answers(folder, write_rows(tmp_path / name, rows), labeller=labeller)
+
+    return send
+
+
+def counted(folder):
+    return sorted((answer.labeller, answer.answer) for answer in study.answers(folder))
+
+
+def importer(folder, file, before=""):
+    code = f"import sys; from regime_jax import study; {before}\n"
+    code += "study.import_answers(*sys.argv[1:]); study.status(sys.argv[1])\n"
+    code += "assert 'jax' not in sys.modules"
+    return subprocess.Popen([sys.executable, "-c", code, folder, file])
+
+
+def test_the_sheet_has_safe_ids_both_accounts_and_no_answers(folder, ids):
+    rows = read_rows(folder / "queries.csv")
+    assert [row["id"] for row in rows] == ids and len(set(ids)) == 20
+    for row in rows:
+        assert re.fullmatch(r"q-[^\daeiou]{12}", row["id"]) and row["answer"] == ""
+        for side, stored in study.trajectories(folder, row["id"]).items():
+            assert row[side] == "1 step: speed={:.6g}, cost={:.6g}".format(*stored["features"][0])
+
+
+def test_the_same_file_twice_counts_once(folder, ids, send):
+    rows = [(pair, "left") for pair in ids[:5]]
+    assert send("a.csv", *rows).new == 5
+    assert send("a.csv", *rows).repeated == send("copy.csv", *rows[::-1]).repeated == 5
+    assert len(study.answers(folder, history=True)) == study.status(folder).labels == 5
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (lambda ids, other: (other[1], "left"), "row 3.*another study"),
+        (lambda ids, other: (ids[1], "lft"), "row 3: the answer 'lft'"),
+        (lambda ids, other: ("", "left"), "row 3: there is an answer but no id"),
+        (lambda ids, other: (ids[0], "tie"), "row 3.*'tie' here and 'left' in row 2"),
+    ],
+)
+def test_one_bad_row_changes_nothing(folder, ids, tmp_path, row, message):
+    other = stored_study(tmp_path / "other", random_pairs(20, seed=1))
+    good = write_rows(tmp_path / "good.csv", [(ids[5], "left")])
+    bad = write_rows(tmp_path / "bad.csv", [(ids[0], "left"), row(ids, other)])
+    with pytest.raises(ValueError, match=message):
+        study.import_answers(folder, good, bad)
+    assert study.answers(folder, history=True) == []
+
+
+def test_a_file_from_a_spreadsheet(folder, ids, tmp_path):
+    text = f"\ufeffAnswers;;\r\n\r\n Answer;Note;ID \r\n RIGHT ;1,5;{ids[0].upper()}\r\n;;\r\n"
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    study.import_answers(folder, tmp_path / "a.csv")
+    assert counted(folder) == [("", "right")]
+
+
+def test_a_correction_replaces_and_an_old_file_does_not_undo_it(folder, ids, send):
+    send("a.csv", (ids[0], "left", "labeller-a"), (ids[0], "left", "labeller-b"))
+    assert send("b.csv", (ids[0], "right", " Labeller-A")).changed == 1
+    for name in ("a.csv", "a (1).csv"):
+        assert send(name, (ids[0], "left", "labeller-a")).outdated == 1
+    assert counted(folder) == [("Labeller-A", "right"), ("labeller-b", "left")]
+    assert [old.answer for old in study.answers(folder, history=True)] == ["left", "left", "right"]
+    assert send("b.csv", (ids[0], "left", "labeller-a")).changed == 1
+
+
+def test_the_later_key_press_wins_in_any_order(folder, ids, send):
+    send("new.csv", (ids[0], "right", "labeller-a", LATE))
+    for _ in range(2):
+        assert send("old.csv", (ids[0], "left", "labeller-a", EARLY)).outdated == 1
+    assert counted(folder) == [("labeller-a", "right")]
+    assert len(study.answers(folder, history=True)) == 2
+
+
+def test_naming_answers_afterwards_does_not_count_them_twice(folder, ids):
+    sheet = type_answers(folder, {ids[0]: "left"})
+    assert study.import_answers(folder, sheet).unnamed == 1
+    study.import_answers(folder, sheet, labeller="labeller-a")
+    study.import_answers(folder, type_answers(folder, {ids[0]: "tie"}))
+    assert counted(folder) == [("labeller-a", "tie")]
+
+
+def test_two_people_who_were_taken_for_one_can_be_told_apart(folder, ids, send):
+    for names in (["", ""], ["labeller-a", "labeller-b"]):
+        send("a.csv", (ids[0], "left"), labeller=names[0])
+        send("b.csv", (ids[0], "right"), labeller=names[1])
+    assert counted(folder) == [("labeller-a", "left"), ("labeller-b", "right")]
+
+
+def test_a_name_corrected_on_the_page_does_not_count_twice(folder, ids, send):
+    send("typo.csv", (ids[0], "left", "labeler-a", EARLY))
+    send("fixed.csv", (ids[0], "left", "labeller-a", EARLY))
+    send("typo.csv", (ids[0], "left", "labeler-a", EARLY))
+    assert counted(folder) == [("labeller-a", "left")]
+
+
+def test_a_name_typed_once_covers_the_file(folder, ids, send):
+    send("a.csv", (ids[0], "left", "labeller-a"), (ids[1], "skip"))
+    status = study.status(folder)
+    assert (status.labellers, status.labels, status.pending) == ({"labeller-a": 2}, 1, 18)
+
+
+def test_unnamed_files_that_disagree_are_refused(folder, ids, tmp_path):
+    files = [write_rows(tmp_path / f"{word}.csv", [(ids[0], word)]) for word in WORDS[:2]]
+    with pytest.raises(ValueError, match="neither names a labeller"):
+        study.import_answers(folder, *files)
+    assert counted(folder) == []
+
+
+@given(data=st.data())
+def test_any_order_of_repeated_page_files_keeps_each_last_press(tmp_path_factory, data):
+    root = tmp_path_factory.mktemp("orders")
+    ids = stored_study(root / "study", random_pairs(2))
+    press = st.tuples(*map(st.sampled_from, (ids, WORDS, ["labeller-a", "labeller-b"])))
+    presses = data.draw(st.lists(press, min_size=1, max_size=8))
+    rows = [(*press, f"2026-01-01T10:00:0{i}.000Z") for i, press in enumerate(presses)]
+    for row in data.draw(st.permutations(rows * 2)):
+        file = write_rows(root / data.draw(st.sampled_from(["a.csv", "b.csv"])), [row])
+        study.import_answers(root / "study", file)
+    found = {(x.id, x.labeller): x.answer for x in study.answers(root / "study")}
+    assert found == {(pair, name): word for pair, word, name in presses}
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_a_killed_import_changes_nothing_and_blocks_nobody(folder, ids, send, tmp_path):
+    send("a.csv", (ids[0], "left"))
+    file = write_rows(tmp_path / "b.csv", [(pair, "tie") for pair in ids])
+    die = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9)"
+    assert importer(folder, file, die).wait() == -signal.SIGKILL
+    assert counted(folder) == [("", "left")]
+    assert study.import_answers(folder, file).new == 19
+
+
+def test_imports_at_the_same_time_all_count(folder, ids, tmp_path):
+    slow = "import os, time; os.fsync = lambda _: time.sleep(0.3)"
+    files = [write_rows(tmp_path / f"{i}.csv", [(ids[i], "left")]) for i in range(3)]
+    assert [run.wait() for run in [importer(folder, file, slow) for file in files]] == [0] * 3
+    assert study.status(folder).labels == 3
+
+
+def test_a_new_round_keeps_everything_typed_into_the_sheet(folder, ids):
+    typed = f"\ufeffMy sheet\r\nAnswer;Note;id;Left\r\nleft;unsure;{ids[0]};".encode()
+    (folder / "queries.csv").write_bytes(typed)
+    publish(write_round(open_study(folder), random_pairs(3, seed=1)))
+    text = (folder / "queries.csv").read_bytes()
+    assert text.startswith(typed) and text.count(b";;q-") == 22
+    assert study.import_answers(folder, folder / "queries.csv").new == 1
+
+
+def test_another_format_version_is_refused(folder, ids):
+    manifest = json.loads((folder / "study.json").read_text())
+    (folder / "study.json").write_text(json.dumps(manifest | {"version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        study.status(folder)
+
+
+def test_agreement_by_hand():
+    # Two agreeing pairs and one that is split. Chance is (3·2 + 3·2) / (6·5).
+    found = agreement(np.array([0, 0, 1, 1, 2, 2, 3]), np.array([0, 0, 1, 1, 0, 1, 0.5]))
+    assert (found.shared_pairs, found.rate) == (3, pytest.approx(2 / 3))
+    assert found.alpha == pytest.approx((2 / 3 - 0.4) / 0.6)
