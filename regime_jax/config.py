@@ -139,6 +139,11 @@ class Config:
         return self.method if isinstance(self.method, Method) else Method(self.method)
 
     @property
+    def nested(self) -> bool:
+        """Whether a smaller label budget asks a prefix of the same questions."""
+        return self.method == ACTION_METHOD or (self.chooser.nested and self.chooser.single_round)
+
+    @property
     def schedule(self) -> tuple[int, int]:
         """The labelling rounds, and the pairs in each. The last round may use only some."""
         if self.method == ACTION_METHOD or self.chooser.single_round:

@@ -38,16 +38,19 @@ def load(name: str, key: PRNGKeyArray, *, horizon: int | None = None, **settings
     """A built-in task drawn with `key`, a Gymnasium id, or the path of an .npz file."""
     if horizon is not None:
         settings["horizon"] = horizon
-    maker: Callable[..., Task]
-    if name.lower().endswith(".npz") or (name not in BUILT_IN and os.path.isfile(name)):
-        maker, source = from_npz, name
-    elif re.fullmatch(r".+-v\d+|[A-Z].*", name) and name.lower() not in BUILT_IN:
-        maker, source = from_gymnasium, name
-    else:
-        maker, source = BUILT_IN[checks.choice("task", name, BUILT_IN)], key
+    maker = task_maker(name)
     for setting in settings:
         checks.choice(f"setting of {name}", setting, list(inspect.signature(maker).parameters)[1:])
-    return maker(source, **settings)
+    return maker(key if name in BUILT_IN else name, **settings)
+
+
+def task_maker(name: str) -> Callable[..., Task]:
+    """The function that makes a named task: from a key if it is built in, or else from the name."""
+    if name.lower().endswith(".npz") or (name not in BUILT_IN and os.path.isfile(name)):
+        return from_npz
+    if re.fullmatch(r".+-v\d+|[A-Z].*", name) and name.lower() not in BUILT_IN:
+        return from_gymnasium
+    return BUILT_IN[checks.choice("task", name, BUILT_IN)]
 
 
 def from_npz(

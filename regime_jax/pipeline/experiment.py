@@ -104,7 +104,7 @@ def _run_budgets(
 ) -> list[Result]:
     belief = explore_stage(key, task.mdp, config)
     configs = [config.replace(labels=labels) for labels in budgets]
-    if config.method == ACTION_METHOD or (config.chooser.nested and config.chooser.single_round):
+    if config.nested:
         most = label_stage(key, task, belief, config.replace(labels=max(budgets)))
         gathered = [most.prefix(labels) for labels in budgets]
     else:
