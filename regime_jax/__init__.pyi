@@ -2,6 +2,7 @@ from . import actions as actions
 from . import envs as envs
 from . import plots as plots
 from . import study as study
+from . import sweeps as sweeps
 from . import teachers as teachers
 from . import theory as theory
 from .config import Config as Config
@@ -52,5 +53,6 @@ from .stopping import RemainingValue as RemainingValue
 from .stopping import remaining_value as remaining_value
 from .storage import load as load
 from .storage import save as save
+from .sweeps import sweep as sweep
 from .task import Task as Task
 from .teachers import Teacher as Teacher

@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from regime_jax.cli import run, sweep
+
 app = typer.Typer(
     help="Preference-based reinforcement learning that asks as few questions as possible.",
     add_completion=False,
@@ -11,6 +13,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(run.run)
+app.command()(sweep.sweep)
+app.command()(sweep.plot)
 
 
 def main() -> None:

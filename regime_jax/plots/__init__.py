@@ -1,6 +1,6 @@
 """Figures for one run and for a sweep. They use no pyplot and change no matplotlib setting."""
 
-from regime_jax.plots.figures import save
-from regime_jax.plots.report import run_report
+import lazy_loader
 
-__all__ = ["run_report", "save"]
+# The names are listed in __init__.pyi, so that drawing one run never waits for pandas.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

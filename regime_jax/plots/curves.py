@@ -1,0 +1,171 @@
+"""A sweep's figures. One axis picks the colour, and each value of the others gets a panel."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from regime_jax import checks
+from regime_jax.plots.figures import COLOURS, GUIDE, MARKERS, panels, text
+from regime_jax.sweeps import summary
+
+MOST_PANELS = 24
+MOST_LINES = 16
+MOST_TICKS = 8
+GUIDES = {"labels": "$N^{-1/2}$", "episodes": "$K^{-1/2}$"}
+
+Panel = tuple[Axes, list[tuple[str, dict[str, Any], pd.DataFrame]]]
+
+
+def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = None) -> Figure:
+    """The mean gap along a numeric axis, on log axes, with 95% bootstrap bands over seeds.
+
+    Along labels or episodes a dashed guide falls as the inverse square root. A mean gap of zero is
+    drawn as a hollow marker on the bottom edge. `lines` is "method" by default, if that varies.
+    """
+    checks.choice("axis", x, summary.axes_of(rows))
+    figure, layout = _arranged(rows, x, lines)
+    means = summary.summarise(rows)["gap"]
+    positive = means[means > summary.ZERO_GAP]
+    floor, ceiling = (positive.min() / 3, positive.max() * 2) if len(positive) else (1e-3, 1)
+    points = np.unique(rows[x])
+    for panel, members in layout:
+        drawn = []
+        for name, style, group in members:
+            (curve,) = summary.curves(group, x)
+            low, high = np.maximum(summary.interval(curve.resampled), floor)
+            gaps, zero = np.maximum(curve.means, floor), curve.means <= summary.ZERO_GAP
+            panel.fill_between(curve.x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+            panel.plot(curve.x, gaps, label=name, markersize=4.5, clip_on=False, **style)
+            if zero.any():
+                hollow = {"linestyle": "", "markerfacecolor": "white", "clip_on": False}
+                panel.plot(curve.x[zero], gaps[zero], **style | hollow)
+            drawn.append(np.log(gaps) + np.log(np.maximum(curve.x, 1)) / 2)
+        if x in GUIDES and points[0] > 0:
+            guide = np.exp(np.concatenate(drawn).mean()) / np.sqrt(points)
+            panel.plot(points, guide, "--", color=GUIDE, linewidth=1, label=GUIDES[x], zorder=1)
+        panel.set(xscale="log" if points[0] > 0 else "linear", yscale="log", ylim=(floor, ceiling))
+        panel.set(xlabel=text(x), ylabel="mean gap")
+        _plain_ticks(panel.yaxis, ceiling / floor)
+        if len(points) <= MOST_TICKS:
+            panel.set_xticks(points, [summary.shown(point) for point in points])
+            panel.set_xticks([], minor=True)
+        _legend(panel)
+    figure.supxlabel(_caption(rows, "Bands: 95% bootstrap intervals"), fontsize="small")
+    return figure
+
+
+def label_cost(
+    rows: pd.DataFrame, target: float | None = None, *, lines: str | None = None
+) -> Figure:
+    """The labels needed to reach a mean gap, with the episodes and rounds that went with them.
+
+    By default the target is the least gap that every curve reaches.
+    """
+    checks.choice("axis", "labels", summary.axes_of(rows))
+    target = summary.common_target(rows) if target is None else target
+    figure, layout = _arranged(rows, "labels", lines)
+    fewest, most = rows["labels"].min(), rows["labels"].max()
+    for panel, members in layout:
+        for place, (_, style, group) in enumerate(members):
+            cost = summary.labels_to_reach(group, target).iloc[0]
+            span = np.minimum([cost["low"], cost["high"], cost["labels"]], group["labels"].max())
+            if np.isinf(cost["labels"]):
+                marker, note = ">", f"over {group['labels'].max():,} labels"
+            else:
+                marker = "<" if cost["at_most"] else style["marker"]
+                rounds = round(cost.get("rounds_used", cost.get("rounds")))
+                note = (
+                    f"{'at most ' * bool(cost['at_most'])}{cost['labels']:,.0f} labels, "
+                    f"{cost['episodes_used']:,.0f} episodes, {rounds} round{'s' * (rounds != 1)}"
+                )
+            panel.plot(span[:2], [place, place], color=style["color"], linewidth=2)
+            if np.isinf(cost["high"]):
+                panel.plot(span[1], place, ">", color=style["color"], markersize=5)
+            panel.plot(span[2], place, marker, color=style["color"], markersize=7)
+            where = panel.get_yaxis_transform()
+            panel.text(0.02, place - 0.2, note, transform=where, fontsize="x-small", color="0.25")
+        panel.set_yticks(range(len(members)), [name for name, _, _ in members])
+        panel.set(xscale="log", xlim=(fewest / 1.2, most * 1.2), ylim=(len(members) - 0.5, -0.7))
+        panel.set_xlabel(f"labels to reach a mean gap of {target:g}")
+        _plain_ticks(panel.xaxis, most / fewest)
+    figure.supxlabel(_caption(rows, "Bars: 95% bootstrap intervals"), fontsize="small")
+    return figure
+
+
+def gap_distribution(rows: pd.DataFrame, *, lines: str | None = None) -> Figure:
+    """The share of runs within each gap, which shows the bad runs that a mean hides."""
+    figure, layout = _arranged(rows, None, lines)
+    for panel, members in layout:
+        for name, style, group in members:
+            look = {"color": style["color"], "linestyle": style["linestyle"]}
+            panel.ecdf(summary.counted_gaps(group).clip(lower=0), label=name, **look)
+        panel.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
+        panel.set(xlabel="gap", ylabel="share of runs within it", ylim=(0, 1.02))
+        panel.set_xlim(0, max(1.05, 1.05 * summary.counted_gaps(rows).max()))
+        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: summary.shown(value)))
+        _legend(panel)
+    figure.supxlabel(_caption(rows, "Gaps"), fontsize="small")
+    return figure
+
+
+def _arranged(rows: pd.DataFrame, x: str | None, lines: str | None) -> tuple[Figure, list[Panel]]:
+    others = [axis for axis in summary.axes_of(rows) if axis != x]
+    varied = [axis for axis in others if rows[axis].nunique(dropna=False) > 1]
+    if lines is None:
+        lines = next((axis for axis in varied if axis.endswith("method")), next(iter(varied), None))
+    coloured = [] if lines is None else [checks.choice("axis for the lines", lines, others)]
+    names = [_name(fixed) for fixed, _ in summary.groups(rows, coloured)]
+    split = list(summary.groups(rows, [axis for axis in varied if axis != lines]))
+    if len(split) > MOST_PANELS or len(names) > MOST_LINES:
+        raise ValueError(
+            f"the figure would have {len(split)} panels of {len(names)} lines, and the limits are "
+            f"{MOST_PANELS} and {MOST_LINES}. Keep one value of some of {', '.join(varied)}"
+        )
+    figure, axes = panels(len(split), columns=2 if len(split) == 4 else 3)
+    layout = []
+    for panel, (fixed, part) in zip(axes, split, strict=True):
+        panel.set_title("\n".join(_name({axis: fixed[axis]}) for axis in fixed), fontsize="medium")
+        members = []
+        for value, group in summary.groups(part, coloured):
+            name, failed = _name(value), int(group["failed"].sum())
+            number = names.index(name)
+            style = {
+                "color": COLOURS[number % len(COLOURS)],
+                "marker": MARKERS[number % len(MARKERS)],
+                "linestyle": ("-", ":", "-.")[number // len(COLOURS)],
+            }
+            members.append((f"{name} ({failed:,} failed)" if failed else name, style, group))
+        layout.append((panel, members))
+    return figure, layout
+
+
+def _name(fixed: dict[str, Any]) -> str:
+    return ", ".join(
+        text(value if isinstance(value, str) else f"{axis} = {summary.shown(value)}")
+        for axis, value in fixed.items()
+    )
+
+
+def _plain_ticks(axis: Any, ratio: float) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: summary.shown(value)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _legend(panel: Axes) -> None:
+    # Listed by hand, because matplotlib drops a name that begins with an underscore.
+    named = [line for line in panel.lines if not str(line.get_label()).startswith("_child")]
+    if named:
+        panel.legend(
+            named, [str(line.get_label()) for line in named], frameon=False, fontsize="small"
+        )
+
+
+def _caption(rows: pd.DataFrame, shown: str) -> str:
+    failed = int(rows["failed"].sum())
+    counted = f"{failed:,} of {len(rows):,} runs failed" + ", counted as a gap of 1" * bool(failed)
+    return f"{shown} over {rows['seed'].nunique():,} seeds.\n{counted}."

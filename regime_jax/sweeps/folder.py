@@ -1,0 +1,199 @@
+"""A sweep's folder. Chunks are only ever added, and results.parquet is made from them."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import math
+import os
+import platform
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from jaxtyping import Bool
+
+from regime_jax.files import atomic_write
+from regime_jax.sweeps.identity import describe, differences
+from regime_jax.sweeps.spec import Spec
+
+FORMAT_VERSION = 1
+MANIFEST, RESULTS, CHUNKS, LOCK = "sweep.json", "results.parquet", "chunks", ".lock"
+LIBRARIES = ("regime-jax", "jax", "jaxlib", "optax", "numpy", "pandas", "pyarrow")
+
+
+class Folder:
+    """The one writer of a folder. Use `opened`."""
+
+    def __init__(self, path: Path, spec: Spec) -> None:
+        self.path, self.spec = path, spec
+        self.manifest = {"format_version": FORMAT_VERSION, **describe(spec), "launches": []}
+        has_rows = (path / RESULTS).exists() or any(_chunks(path))
+        if (path / MANIFEST).exists():
+            self._adopt(read_manifest(path), has_rows)
+        elif has_rows:
+            raise ValueError(f"{path} has results but no {MANIFEST}. Choose another folder")
+        for pattern in (f".{MANIFEST}.*", f".{RESULTS}.*", f"{CHUNKS}/.*"):
+            for abandoned in path.glob(f"{pattern}.partial"):
+                abandoned.unlink()
+
+    def _adopt(self, stored: dict[str, Any], has_rows: bool) -> None:
+        if changes := differences(stored, self.manifest):
+            raise ValueError(
+                f"{self.path} holds a different sweep: {'; '.join(changes)}. Nothing was changed. "
+                "Choose another folder, or change only seeds"
+            )
+        if has_rows and self.spec.seeds < (before := stored["spec"]["seeds"]):
+            raise ValueError(
+                f"{self.path} holds a sweep of {before:,} seeds, which can be raised but not "
+                f"lowered to {self.spec.seeds:,}. Nothing was changed"
+            )
+        self.manifest["launches"] = stored["launches"]
+
+    def finished(self) -> Bool[np.ndarray, "cells seeds"]:
+        done = np.zeros((self.spec.cells, self.spec.seeds), bool)
+        for file in _chunks(self.path):
+            with _reading(file):
+                rows = _read(file)
+                done[self.spec.cells_of(rows), rows["seed"].to_numpy()] = True
+        return done
+
+    def begin(self, devices: list[dict[str, Any]]) -> None:
+        """Record the spec and this launch, before it adds any row."""
+        versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
+        for earlier in self.manifest["launches"][-1:]:
+            for name in ("regime-jax", "jax"):
+                if (old := earlier["versions"][name]) != versions[name]:
+                    change = f"{name} {old}, and new ones will use {versions[name]}"
+                    warnings.warn(f"the rows in {self.path} used {change}", stacklevel=1)
+        launch = {
+            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "seeds": self.spec.seeds,
+            "versions": {"python": platform.python_version(), **versions},
+            "devices": devices,
+        }
+        self.manifest["launches"].append(launch)
+        with self._writing(self.path / MANIFEST) as file:
+            file.write(json.dumps(self.manifest, indent=2).encode() + b"\n")
+        (self.path / CHUNKS).mkdir(exist_ok=True)
+
+    def add(self, tables: list[pa.Table]) -> None:
+        """Store rows that name their cell by its number."""
+        rows = pa.concat_tables(tables, promote_options="default")
+        positions = self.spec.positions(rows["cell"].to_numpy())
+        columns = {axis.column: axis.labels.take(at) for axis, at in positions}
+        for name in rows.column_names[1:]:
+            columns[f"{name}_used" if name in columns else name] = rows[name]
+        self._write(pa.table(columns), self.path / CHUNKS / f"{uuid.uuid4().hex}.parquet")
+
+    def finish(self) -> pd.DataFrame:
+        """Write every run once, in the order of the grid and then of the seeds."""
+        rows = _joined(self.path)
+        runs = self.spec.cells_of(rows) * self.spec.seeds + rows["seed"].to_numpy()
+        _, first = np.unique(runs, return_index=True)
+        if len(first) != self.spec.cells * self.spec.seeds:
+            raise ValueError(f"chunks were removed from {self.path} as it ran. Run it again")
+        rows = rows.take(first).combine_chunks()
+        self._write(rows, self.path / RESULTS)
+        return rows.to_pandas()
+
+    def _write(self, rows: pa.Table, path: Path) -> None:
+        with self._writing(path) as file:
+            pq.write_table(rows, file, write_page_checksum=True)
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[BinaryIO]:
+        try:
+            with atomic_write(path) as file:
+                yield file
+        except OSError as error:
+            raise OSError(
+                f"cannot write in {self.path}: {error.strerror or error}. The finished runs are "
+                "kept, and the same command resumes"
+            ) from error
+
+
+@contextlib.contextmanager
+def opened(path: Path, spec: Spec) -> Iterator[Folder]:
+    """The system releases the lock however the process ends, so none is ever stale."""
+    if path.is_file():
+        raise ValueError(f"{path} is a file, but a sweep needs a folder")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another sweep is writing to {path}. Nothing was changed") from None
+    with lock:
+        yield Folder(path, spec)
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not (path / MANIFEST).is_file():
+        raise ValueError(f"{path} is not a sweep's folder: it has no {MANIFEST}")
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+        if not newer:
+            differences(manifest, manifest)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path / MANIFEST} is damaged: {error!r}") from None
+    if newer:
+        raise ValueError(
+            f"{path} has format version {manifest['format_version']}, and this release reads up "
+            f"to {FORMAT_VERSION}. Upgrade regime-jax"
+        )
+    return manifest
+
+
+def load(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """The rows of a sweep. It may be unfinished or still running, which a warning then says."""
+    path = Path(folder)
+    spec = read_manifest(path)["spec"]
+    runs = spec["seeds"] * math.prod(map(len, spec["grid"].values()))
+    frame = None
+    if (path / RESULTS).exists():
+        with _reading(path / RESULTS):
+            frame = _read(path / RESULTS).to_pandas()
+    if (frame is None or len(frame) < runs) and any(_chunks(path)):
+        frame = _joined(path).to_pandas().drop_duplicates([*spec["grid"], "seed"])
+        frame = frame.sort_values([*spec["grid"], "seed"], ignore_index=True)
+    if frame is None:
+        raise ValueError(f"the sweep in {path} has not finished any run yet")
+    if len(frame) < runs:
+        warnings.warn(f"{path} is unfinished: it has {len(frame):,} of {runs:,} runs", stacklevel=2)
+    return frame
+
+
+def _chunks(path: Path) -> Iterator[Path]:
+    return path.glob(f"{CHUNKS}/[!.]*.parquet")
+
+
+def _joined(path: Path) -> pa.Table:
+    tables = []
+    for file in sorted(_chunks(path)):
+        with _reading(file):
+            tables.append(_read(file))
+    # A later release may add a diagnostic, which the earlier rows then lack.
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def _read(file: Path) -> pa.Table:
+    with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+        return parquet.read(use_threads=False)
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, LookupError) as error:
+        raise ValueError(
+            f"cannot read {file}: {error}. Delete it, and the sweep makes it again"
+        ) from None

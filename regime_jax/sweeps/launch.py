@@ -1,0 +1,123 @@
+"""`sweep`: from a description to a table, through a folder from which it can always resume."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from regime_jax import checks
+from regime_jax.config import Config
+from regime_jax.sweeps.cells import make_cells
+from regime_jax.sweeps.cluster import is_leader, together
+from regime_jax.sweeps.devices import Machine, this_machine
+from regime_jax.sweeps.folder import Folder, opened
+from regime_jax.sweeps.identity import describe
+from regime_jax.sweeps.programs import Engine
+from regime_jax.sweeps.progress import Meter
+from regime_jax.sweeps.spec import Spec, read_spec
+from regime_jax.sweeps.steps import Step, plant
+from regime_jax.sweeps.workers import Workers
+
+# Chunks that finish within one wait share a file. It grows with the time spent, between these.
+WAIT_SECONDS = (0.25, 30)
+
+
+def sweep(
+    spec: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    seeds: int | None = None,
+    env: Any = None,
+    grid: Mapping[str, Any] | None = None,
+    config: Config | Mapping[str, Any] | None = None,
+    memory: float | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Run every cell of a grid for every seed, and give one row for each run.
+
+    A seed's row is `run(run_key, task, config)` for the task that `task_key` draws, where
+    `task_key, run_key = jax.random.split(jax.random.key(seed))`.
+
+    Args:
+        spec: a TOML file, or a dict of the same form. The keywords take the place of its entries.
+        out: the folder for results.parquet, from which the same call resumes. By default none.
+        seeds: how many, from 0.
+        env: a task's name, a `Task`, a function `(key, **settings) -> Task` that JAX can trace, or
+            a dict with one of these as "name" and its settings.
+        grid: for each axis, a list of values, or a dict from the names to show to the values.
+        config: the settings that do not vary.
+        memory: the gigabytes to use on each device. By default most of what is free.
+        progress: report on standard error.
+
+    Under `jax.distributed` every process makes the same call. Process 0 alone writes the folder
+    and gets the rows; the others get an empty table.
+    """
+    if memory is not None:
+        checks.scalar("memory", memory, positive=True)
+    described = read_spec(spec, seeds=seeds, env=env, grid=grid, config=config)
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        return launch(described, Path(path), this_machine(memory), progress)
+
+
+def launch(spec: Spec, path: Path, machine: Machine, progress: bool) -> pd.DataFrame:
+    trees = plant(make_cells(spec))
+    descriptions = together(lambda: describe(spec))
+    if any(each != descriptions[0] for each in descriptions):
+        raise ValueError("the processes were given different sweeps")
+    with contextlib.ExitStack() as stack:
+        folder = None
+
+        def open_folder() -> Any:
+            nonlocal folder
+            folder = stack.enter_context(opened(path, spec))
+            return folder.finished()
+
+        done = together(lambda: open_folder() if is_leader() else None)[0]
+        if not done.all():
+            meter = stack.enter_context(Meter(int(done.sum()), done.size, progress and is_leader()))
+            _fill(spec, trees, done, machine, folder, meter)
+        return folder.finish() if folder else pd.DataFrame()
+
+
+def _fill(
+    spec: Spec,
+    trees: list[Step],
+    done: Bool[np.ndarray, "cells seeds"],
+    machine: Machine,
+    folder: Folder | None,
+    meter: Meter,
+) -> None:
+    """Run what is missing. Each process takes every so-manyth seed, and sends its rows to one."""
+    index, processes = jax.process_index(), jax.process_count()
+    work = {
+        tree: np.flatnonzero(~done[tree.cells].all(0))[(index + number) % processes :: processes]
+        for number, tree in enumerate(trees)
+    }
+    engine = Engine(spec, trees, machine)
+
+    def get_ready() -> dict[str, Any]:
+        engine.trace()
+        meter.compiling(len(engine.programs))
+        engine.compile()
+        return machine.summary() | {"chunk_seeds": engine.width, "workers": engine.workers}
+
+    devices = together(get_ready)
+    together(lambda: folder and folder.begin(devices))
+    meter.running()
+    with Workers(engine, work) as workers:
+        ended = False
+        while not ended:
+            reports = together(lambda: workers.collect(np.clip(meter.elapsed / 100, *WAIT_SECONDS)))
+            ended = all(last for _, last in reports)
+            if tables := [table for tables, _ in reports for table in tables]:
+                together(lambda: folder and folder.add(tables))  # noqa: B023
+                failed = sum(int(table["failed"].to_numpy().sum()) for table in tables)
+                meter.advance(sum(map(len, tables)), failed)
