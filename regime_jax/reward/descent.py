@@ -118,6 +118,6 @@ def search_line(
     # The slopes of the last step are mostly noise, so it is taken whole.
     worthwhile = (descent > 0) & (error > full_tolerance())
     one = jnp.ones_like(descent)
-    first = (one, 0 * one, LONGEST_STEP * one, worthwhile, jnp.int32(1))
+    first: tuple[Array, ...] = (one, 0 * one, LONGEST_STEP * one, worthwhile, jnp.int32(1))
     length = jax.lax.while_loop(lambda search: search[3], refine, first)[0]
     return length, margins + length * shifts, error

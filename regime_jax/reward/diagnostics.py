@@ -3,6 +3,8 @@
 Both are properties of the data, and do not depend on the ridge or on the weights' sizes.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -10,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from regime_jax.reward.batching import one_at_a_time, when
 from regime_jax.reward.descent import Stopping
 from regime_jax.reward.factor import inverse_root
-from regime_jax.reward.likelihood import Objective, gram
+from regime_jax.reward.likelihood import Objective, gram, objective_of
 from regime_jax.reward.solvers import minimise
+from regime_jax.tracing import kernel
 
 # A separated margin grows by about 1 in a step, so it cannot pass for converged at this.
 SEPARATION_STOPPING = Stopping(tolerance=1e-3, limit=100)
@@ -25,8 +28,17 @@ INVOLVED = 1e-4
 COLLINEAR = 1e3
 
 
-def diagnose(objective: Objective) -> tuple[Int[Array, ""], Bool[Array, "D"], Bool[Array, "D"]]:
-    """The rank, the features that are unidentified, and those that are separated."""
+class Diagnosis(NamedTuple):
+    rank: Int[Array, ""]
+    unidentified: Bool[Array, "D"]
+    separated: Bool[Array, "D"]
+
+
+@kernel()
+def diagnose(
+    differences: Float[Array, "N *shape"], labels: Float[Array, "N"], weights: Float[Array, "N"]
+) -> Diagnosis:
+    objective = objective_of(*jax.lax.stop_gradient((differences, labels, weights)))
     rows = objective.differences
     used = (objective.weights > 0).astype(rows.dtype)
     overlapping = used * ~certain_rows(objective, used)
@@ -48,7 +60,8 @@ def diagnose(objective: Objective) -> tuple[Int[Array, ""], Bool[Array, "D"], Bo
     rank = rows.shape[1] - jnp.round(jnp.sum(unseen)).astype(jnp.int32)
     # Leaving out the certain rows frees the separated directions. The doubling keeps one unbeaten
     # team from implicating the rest of a league, whose common level was free already.
-    return rank, unseen > INVOLVED, unbounded > jnp.minimum(2 * unseen, (1 + unseen) / 2) + INVOLVED
+    separated = unbounded > jnp.minimum(2 * unseen, (1 + unseen) / 2) + INVOLVED
+    return Diagnosis(rank, unseen > INVOLVED, separated)
 
 
 def certain_rows(objective: Objective, used: Float[Array, "N"]) -> Bool[Array, "N"]:

@@ -46,7 +46,7 @@ def triangular_inverse(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:
 
 
 def substitution(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:
-    """The same inverse without BLAS, whose threads stall for milliseconds when the cores are busy."""
+    """The same without BLAS, whose threads stall for milliseconds when the cores are busy."""
 
     def add_row(row: Array, inverse: Array) -> Array:
         unit = jnp.arange(len(lower)) == row

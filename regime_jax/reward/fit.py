@@ -11,7 +11,7 @@ from regime_jax.linalg import safe_divide, safe_norm, safe_sqrt
 from regime_jax.reward import arguments, evidence, implicit
 from regime_jax.reward.constraint import minimise_within
 from regime_jax.reward.descent import Stopping, full_tolerance
-from regime_jax.reward.diagnostics import diagnose, free_directions
+from regime_jax.reward.diagnostics import Diagnosis, diagnose, free_directions
 from regime_jax.reward.likelihood import objective_of
 from regime_jax.reward.solvers import Solution, minimise
 from regime_jax.tracing import kernel, record
@@ -76,8 +76,8 @@ def fit_reward(
         max_iterations: for each solve. Left out, 200, or 10,000 with an `optimizer`.
     """
     differences, labels = arguments.comparisons(differences, labels)
-    if weights is not None:
-        weights = arguments.non_negative("weights", weights, {"[N]": labels.shape})
+    weights = np.ones(labels.shape) if weights is None else weights
+    weights = arguments.non_negative("weights", weights, {"[N]": labels.shape})
     if ridge is not None:
         ridge = checks.scalar("ridge", ridge)
     if radius is not None:
@@ -96,23 +96,28 @@ def fit_reward(
         ),
         checks.count("max_iterations", max_iterations),
     )
-    return fitted(differences, labels, weights, ridge, radius, scale, optimizer, stopping)
+    # A kernel of its own is compiled once for all the ways of fitting the same shapes.
+    diagnosis = diagnose(differences, labels, weights)
+    return fitted(
+        differences, labels, weights, ridge, radius, scale, optimizer, stopping, diagnosis
+    )
 
 
 @kernel("optimizer")
 def fitted(
     differences: Float[Array, "N *shape"],
     labels: Float[Array, "N"],
-    weights: Float[Array, "N"] | None,
+    weights: Float[Array, "N"],
     ridge: Float[Array, ""] | None,
     radius: Float[Array, ""] | None,
     scale: Float[Array, "..."] | None,
     optimizer: optax.GradientTransformation | None,
     stopping: Stopping,
+    diagnosis: Diagnosis,
 ) -> Fit:
     constant = jax.lax.stop_gradient
     shape, stopping = differences.shape[1:], constant(stopping)
-    data = objective_of(differences, labels, jnp.ones_like(labels) if weights is None else weights)
+    data = objective_of(differences, labels, weights)
     zero = jnp.zeros_like(data.ridge)
     found = None
     if ridge is None:
@@ -145,16 +150,15 @@ def fitted(
         factor = evidence.one_sided(factor, theta, found.share)
         covariance = factor @ factor.T
 
-    rank, unidentified, separated = diagnose(constant(data))
-    unbounded = unidentified & (objective.ridge == 0)
+    unbounded = diagnosis.unidentified & (objective.ridge == 0)
     errors = jnp.where(unbounded, jnp.inf, safe_sqrt(jnp.diagonal(covariance)))
     return Fit(
         theta=theta.reshape(shape),
         standard_errors=errors.reshape(shape),
         converged=converged & jnp.all(jnp.isfinite(theta)),
-        separated=separated.reshape(shape),
-        unidentified=unidentified.reshape(shape),
-        rank=rank,
+        separated=diagnosis.separated.reshape(shape),
+        unidentified=diagnosis.unidentified.reshape(shape),
+        rank=diagnosis.rank,
         ridge=objective.ridge.reshape(shape),
         covariance=covariance,
     )
