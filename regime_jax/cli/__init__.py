@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from regime_jax.cli import run, sweep
+from regime_jax.cli import fit, run, study, sweep
 
 app = typer.Typer(
     help="Preference-based reinforcement learning that asks as few questions as possible.",
@@ -16,6 +16,8 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(sweep.sweep)
 app.command()(sweep.plot)
+app.command()(fit.fit)
+app.add_typer(study.app, name="study")
 
 
 def main() -> None:

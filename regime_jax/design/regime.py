@@ -24,7 +24,6 @@ from regime_jax.tracing import chunked_map, kernel
 
 MAX_PAIRS = 1_000_000
 MAX_WEIGHTS = 20_000
-KEPT = 128
 PASSES = 3
 
 
@@ -79,12 +78,25 @@ def initial_root(model: MDP, shape: tuple[int, ...], ridge: Array | None) -> Flo
     return jnp.broadcast_to(root, shape).ravel()
 
 
-def search_times(pairs: int, starts: int, weights: int) -> np.ndarray:
-    """Before which pairs to search. A pair changes Σ less the more have gone before it."""
+def search_starts(weights: int, table: int) -> int:
+    """More weights mean more local optima, and a larger model means dearer plans."""
+    if table <= 128:
+        return min(96, 8 * weights)
+    if table <= 2**16:
+        return 32 if weights > 64 else min(16, 2 * weights + 2)
+    return min(16, weights + 1)
+
+
+def search_times(pairs: int, weights: int, table: int) -> np.ndarray:
+    """Before which pairs to search.
+
+    A pair changes Σ less the more weights there are and the more pairs have gone before it. On a
+    tiny model a search costs so little that one is made for nearly every pair.
+    """
     times = [0]
     while times[-1] < pairs:
-        early = min(starts, max(1, weights // 8))
-        times.append(times[-1] + max(early, times[-1] // 4))
+        useful = max(min(16, weights // 8), times[-1] // 4)
+        times.append(times[-1] + max(1, min(useful, table // 32 + times[-1] // 64)))
     return np.minimum(times, pairs)
 
 
@@ -95,9 +107,8 @@ def _select(
     model, ridge = jax.lax.stop_gradient((model, ridge))
     shape = theta_shape(model, per_step)
     size = math.prod(shape)
-    # A large model's plans are dear, and few weights need few starts.
-    starts = min(16, max(4, 2 * size if table_size(model) < 2**16 else size))
-    times = search_times(pairs, starts, size)
+    starts = search_starts(size, table_size(model))
+    times = search_times(pairs, size, table_size(model))
 
     def block(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, None]:
         (found, factor, chosen), (begin, end) = carry, inputs
@@ -122,7 +133,8 @@ def _select(
 
     # The zero reward's policy, the uniform one, fills the places until better ones are found.
     uniform = optimal_features(model, jnp.zeros(shape)).ravel()
-    found = Found(jnp.zeros((KEPT, size)), jnp.tile(uniform, (KEPT, 1)), jnp.full(KEPT, -(2**30)))
+    kept = 64 + 2 * max(starts, 32)
+    found = Found(jnp.zeros((kept, size)), jnp.tile(uniform, (kept, 1)), jnp.full(kept, -(2**30)))
     chosen = (jnp.zeros((pairs, 2, size)), jnp.zeros((pairs, size)))
     start = (found, jnp.diag(initial_root(model, shape, ridge)), chosen)
     rewards, differences = jax.lax.scan(block, start, (times[:-1], times[1:]))[0][2]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax.factor import inverse_root
 from regime_jax.linalg import safe_divide, safe_sqrt
 from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at
 from regime_jax.mdp.finite import MDP
@@ -86,10 +87,7 @@ def regress(
         table = at(basis, step)
         flat = table.reshape(len(table), -1)
         gram = (flat * visits[step].ravel()) @ flat.T
-        # A ridge under the Gram matrix's own rounding error would not make it invertible.
-        floor = 4 * len(gram) * jnp.finfo(gram.dtype).eps * jnp.diag(gram)
-        root = jnp.linalg.cholesky(gram + jnp.diag(jnp.maximum(ridge, floor)))
-        factor = jax.scipy.linalg.solve_triangular(root, jnp.eye(len(gram)), lower=True).T
+        factor = inverse_root(gram, jnp.broadcast_to(ridge, len(gram)))
         return factor @ (factor.T @ moments[step]), safe_sqrt(squared_widths(factor, table))
 
     measures, widths = jax.lax.map(one, jnp.arange(len(visits)))

@@ -8,9 +8,11 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from regime_jax import checks
+from regime_jax.factor import inverse_root
 from regime_jax.linalg import safe_divide, safe_norm, within_radius
+from regime_jax.mdp.dynamics import at
 from regime_jax.mdp.finite import MDP, linear_scores
-from regime_jax.mdp.policies import LogLinearPolicy, basis_size
+from regime_jax.mdp.policies import LogLinearPolicy
 from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.exact import policy_features
 from regime_jax.planning.optimistic import feature_bound, optimistic_value
@@ -59,17 +61,14 @@ def greedy_directions(model: MDP, theta: Float[Array, "*H d"]) -> Float[Array, "
     """Unit weights whose scores fit the optimal advantages best. In a linear MDP they are exact."""
     rewards = linear_scores(theta, model.feature_table)
     later = solve(model, rewards)[2]
-    rank = basis_size(model)
 
     def direction(step: Array) -> Array:
-        scores = rewards[step % len(rewards)] + model.backup(step, later[step])
-        basis = model.basis[step % len(model.basis)]
-        centred = (basis - basis.mean(1, keepdims=True)).reshape(rank, -1)
+        scores = at(rewards, step) + model.backup(step, later[step])
+        basis = at(model.basis, step)
+        centred = (basis - basis.mean(1, keepdims=True)).reshape(len(basis), -1)
         gram = centred @ centred.T
-        ridge = 1e-5 * jnp.diag(gram) + jnp.finfo(gram.dtype).tiny ** 0.5
-        weights = jnp.linalg.solve(
-            gram + jnp.diag(ridge), centred @ (scores - scores.mean(0)).ravel()
-        )
+        factor = inverse_root(gram, 1e-5 * jnp.diag(gram))
+        weights = factor @ (centred @ (scores - scores.mean(0)).ravel() @ factor)
         return safe_divide(weights, safe_norm(weights))
 
     return jax.lax.map(direction, jnp.arange(model.horizon))

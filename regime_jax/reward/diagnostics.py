@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from regime_jax.reward.batching import one_at_a_time, when
+from regime_jax.batching import one_at_a_time, when
+from regime_jax.factor import inverse_root
 from regime_jax.reward.descent import Stopping
-from regime_jax.reward.factor import inverse_root
 from regime_jax.reward.likelihood import Objective, gram, objective_of
 from regime_jax.reward.solvers import minimise
 from regime_jax.tracing import kernel

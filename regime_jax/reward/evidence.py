@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
+from regime_jax.factor import solve
 from regime_jax.linalg import safe_divide, safe_norm
 from regime_jax.reward import implicit
 from regime_jax.reward.descent import Progress, Stopping, beginning, descend, search_line
-from regime_jax.reward.factor import solve
 from regime_jax.reward.likelihood import Objective
 
 # A feature is established when removing it would cost this many nats.

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
+from regime_jax.batching import when
+from regime_jax.factor import solve
 from regime_jax.linalg import safe_divide
-from regime_jax.reward.batching import when
 from regime_jax.reward.descent import (
     Progress,
     Stopping,
@@ -16,7 +17,6 @@ from regime_jax.reward.descent import (
     search_line,
     step_error,
 )
-from regime_jax.reward.factor import solve
 from regime_jax.reward.likelihood import Objective
 
 # The first Hessian comes from about this many rows for each feature, and no fewer than 1,024.
