@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -30,7 +31,7 @@ def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = Non
     figure, layout = _arranged(rows, x, lines)
     means = summary.summarise(rows)["gap"]
     positive = means[means > summary.ZERO_GAP]
-    floor, ceiling = (positive.min() / 3, positive.max() * 2) if len(positive) else (1e-3, 1)
+    floor, ceiling = (positive.min() / 2, positive.max() * 1.7) if len(positive) else (1e-3, 1)
     points = np.unique(rows[x])
     for panel, members in layout:
         drawn = []
@@ -41,8 +42,8 @@ def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = Non
             panel.fill_between(curve.x, low, high, color=style["color"], alpha=0.18, linewidth=0)
             panel.plot(curve.x, gaps, label=name, markersize=4.5, clip_on=False, **style)
             if zero.any():
-                hollow = {"linestyle": "", "markerfacecolor": "white", "clip_on": False}
-                panel.plot(curve.x[zero], gaps[zero], **style | hollow)
+                hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
+                panel.plot(curve.x[zero], gaps[zero], clip_on=False, **hollow)
             drawn.append(np.log(gaps) + np.log(np.maximum(curve.x, 1)) / 2)
         if x in GUIDES and points[0] > 0:
             guide = np.exp(np.concatenate(drawn).mean()) / np.sqrt(points)
@@ -50,9 +51,7 @@ def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = Non
         panel.set(xscale="log" if points[0] > 0 else "linear", yscale="log", ylim=(floor, ceiling))
         panel.set(xlabel=text(x), ylabel="mean gap")
         _plain_ticks(panel.yaxis, ceiling / floor)
-        if len(points) <= MOST_TICKS:
-            panel.set_xticks(points, [summary.shown(point) for point in points])
-            panel.set_xticks([], minor=True)
+        _mark(panel, points)
         _legend(panel)
     figure.supxlabel(_caption(rows, "Bands: 95% bootstrap intervals"), fontsize="small")
     return figure
@@ -77,7 +76,7 @@ def label_cost(
                 marker, note = ">", f"over {group['labels'].max():,} labels"
             else:
                 marker = "<" if cost["at_most"] else style["marker"]
-                rounds = round(cost.get("rounds_used", cost.get("rounds")))
+                rounds = round(cost[summary.cost_columns(rows)[-1]])
                 note = (
                     f"{'at most ' * bool(cost['at_most'])}{cost['labels']:,.0f} labels, "
                     f"{cost['episodes_used']:,.0f} episodes, {rounds} round{'s' * (rounds != 1)}"
@@ -91,7 +90,7 @@ def label_cost(
         panel.set_yticks(range(len(members)), [name for name, _, _ in members])
         panel.set(xscale="log", xlim=(fewest / 1.2, most * 1.2), ylim=(len(members) - 0.5, -0.7))
         panel.set_xlabel(f"labels to reach a mean gap of {target:g}")
-        _plain_ticks(panel.xaxis, most / fewest)
+        _mark(panel, np.unique(rows["labels"]))
     figure.supxlabel(_caption(rows, "Bars: 95% bootstrap intervals"), fontsize="small")
     return figure
 
@@ -150,7 +149,14 @@ def _name(fixed: dict[str, Any]) -> str:
     )
 
 
-def _plain_ticks(axis: Any, ratio: float) -> None:
+def _mark(panel: Axes, points: np.ndarray) -> None:
+    """Put the ticks where the sweep has its points, if they are few."""
+    if len(points) <= MOST_TICKS:
+        panel.set_xticks(points, [summary.shown(point) for point in points])
+        panel.set_xticks([], minor=True)
+
+
+def _plain_ticks(axis: Axis, ratio: float) -> None:
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ratio < 300 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: summary.shown(value)))
     axis.set_minor_formatter(NullFormatter())

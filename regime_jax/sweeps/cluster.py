@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -29,6 +29,11 @@ def together(action: Callable[[], T]) -> list[T]:
     if any(errors):
         raise ValueError(next(filter(None, errors)))
     return list(results)
+
+
+def from_leader(action: Callable[..., T], *arguments: Any) -> T:
+    """Process 0 alone acts, and every process gets its result."""
+    return cast(T, together(lambda: action(*arguments) if is_leader() else None)[0])
 
 
 def _exchange(message: T) -> list[T]:

@@ -30,11 +30,30 @@ LIBRARIES = ("regime-jax", "jax", "jaxlib", "optax", "numpy", "pandas", "pyarrow
 
 
 class Folder:
-    """The one writer of a folder. Use `opened`."""
+    """`claim` it to become its one writer, until its context ends."""
 
     def __init__(self, path: Path, spec: Spec) -> None:
-        self.path, self.spec = path, spec
-        self.manifest = {"format_version": FORMAT_VERSION, **describe(spec), "launches": []}
+        self.path, self.spec, self.held = path, spec, contextlib.ExitStack()
+        self.description = describe(spec)
+        self.launches: list[dict[str, Any]] = []
+
+    def __enter__(self) -> "Folder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.held.close()
+
+    def claim(self) -> Bool[np.ndarray, "cells seeds"]:
+        """Lock the folder, check that it is this sweep's, and find the runs that it has."""
+        path = self.path
+        if path.is_file():
+            raise ValueError(f"{path} is a file, but a sweep needs a folder")
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            # The system releases this lock however the process ends, so it is never stale.
+            self.held.enter_context(filelock.FileLock(path / LOCK, blocking=False))
+        except filelock.Timeout:
+            raise ValueError(f"another sweep is writing to {path}. Nothing was changed") from None
         has_rows = (path / RESULTS).exists() or any(_chunks(path))
         if (path / MANIFEST).exists():
             self._adopt(read_manifest(path), has_rows)
@@ -43,9 +62,10 @@ class Folder:
         for pattern in (f".{MANIFEST}.*", f".{RESULTS}.*", f"{CHUNKS}/.*"):
             for abandoned in path.glob(f"{pattern}.partial"):
                 abandoned.unlink()
+        return self._finished()
 
     def _adopt(self, stored: dict[str, Any], has_rows: bool) -> None:
-        if changes := differences(stored, self.manifest):
+        if changes := differences(stored, self.description):
             raise ValueError(
                 f"{self.path} holds a different sweep: {'; '.join(changes)}. Nothing was changed. "
                 "Choose another folder, or change only seeds"
@@ -55,9 +75,9 @@ class Folder:
                 f"{self.path} holds a sweep of {before:,} seeds, which can be raised but not "
                 f"lowered to {self.spec.seeds:,}. Nothing was changed"
             )
-        self.manifest["launches"] = stored["launches"]
+        self.launches = stored["launches"]
 
-    def finished(self) -> Bool[np.ndarray, "cells seeds"]:
+    def _finished(self) -> Bool[np.ndarray, "cells seeds"]:
         done = np.zeros((self.spec.cells, self.spec.seeds), bool)
         for file in _chunks(self.path):
             with _reading(file):
@@ -68,7 +88,7 @@ class Folder:
     def begin(self, devices: list[dict[str, Any]]) -> None:
         """Record the spec and this launch, before it adds any row."""
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
-        for earlier in self.manifest["launches"][-1:]:
+        for earlier in self.launches[-1:]:
             for name in ("regime-jax", "jax"):
                 if (old := earlier["versions"][name]) != versions[name]:
                     change = f"{name} {old}, and new ones will use {versions[name]}"
@@ -79,9 +99,10 @@ class Folder:
             "versions": {"python": platform.python_version(), **versions},
             "devices": devices,
         }
-        self.manifest["launches"].append(launch)
+        launches = [*self.launches, launch]
+        manifest = {"format_version": FORMAT_VERSION, **self.description, "launches": launches}
         with self._writing(self.path / MANIFEST) as file:
-            file.write(json.dumps(self.manifest, indent=2).encode() + b"\n")
+            file.write(json.dumps(manifest, indent=2).encode() + b"\n")
         (self.path / CHUNKS).mkdir(exist_ok=True)
 
     def add(self, tables: list[pa.Table]) -> None:
@@ -118,20 +139,6 @@ class Folder:
                 f"cannot write in {self.path}: {error.strerror or error}. The finished runs are "
                 "kept, and the same command resumes"
             ) from error
-
-
-@contextlib.contextmanager
-def opened(path: Path, spec: Spec) -> Iterator[Folder]:
-    """The system releases the lock however the process ends, so none is ever stale."""
-    if path.is_file():
-        raise ValueError(f"{path} is a file, but a sweep needs a folder")
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another sweep is writing to {path}. Nothing was changed") from None
-    with lock:
-        yield Folder(path, spec)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -181,7 +188,7 @@ def _joined(path: Path) -> pa.Table:
         with _reading(file):
             tables.append(_read(file))
     # A later release may add a diagnostic, which the earlier rows then lack.
-    return pa.concat_tables(tables, promote_options="default")
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _read(file: Path) -> pa.Table:

@@ -58,7 +58,7 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
 def _entries(description: dict[str, Any]) -> dict[str, Any]:
     tables = {name: table for name, table in description["spec"].items() if name != "seeds"}
     entries = {
-        f"{section}.{name}": sorted(value, key=str) if section == "grid" else value
+        f"{section}.{name}": sorted(value, key=_order) if section == "grid" else value
         for section, table in tables.items()
         for name, value in table.items()
     }
@@ -66,6 +66,10 @@ def _entries(description: dict[str, Any]) -> dict[str, Any]:
         f"the fingerprint of {name}": each for name, each in description["contents"].items()
     }
     return entries | contents | description["numerics"]
+
+
+def _order(label: Any) -> tuple[str, Any]:
+    return type(label).__name__, label
 
 
 def _json(value: Any) -> Any:
@@ -91,9 +95,10 @@ def _parts(value: Any, seen: set[int]) -> Iterator[bytes | str]:
     elif isinstance(value, str | int | float | None):
         yield repr(value)
     elif isinstance(value, jax.Array | np.ndarray | np.generic):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         yield f"{value.dtype}{value.shape}"
-        yield np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        yield np.asarray(value).tobytes()
     elif isinstance(value, tuple | list):
         inner = value
     elif isinstance(value, dict):
@@ -123,7 +128,7 @@ def _held_by(value: Any) -> list[Any]:
     if not isinstance(function, types.FunctionType):
         attributes = getattr(value, "__dict__", {}).values()
         return [each for each in attributes if isinstance(each, DATA)]
-    if function.__module__.partition(".")[0] in LIBRARIES:
+    if str(function.__module__).partition(".")[0] in LIBRARIES:
         return []
     used = inspect.getclosurevars(function)
     helpers = [

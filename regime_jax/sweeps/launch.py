@@ -15,14 +15,13 @@ from jaxtyping import Bool
 from regime_jax import checks
 from regime_jax.config import Config
 from regime_jax.sweeps.cells import make_cells
-from regime_jax.sweeps.cluster import is_leader, together
+from regime_jax.sweeps.cluster import from_leader, is_leader, together
 from regime_jax.sweeps.devices import Machine, this_machine
-from regime_jax.sweeps.folder import Folder, opened
-from regime_jax.sweeps.identity import describe
+from regime_jax.sweeps.folder import Folder
 from regime_jax.sweeps.programs import Engine
 from regime_jax.sweeps.progress import Meter
 from regime_jax.sweeps.spec import Spec, read_spec
-from regime_jax.sweeps.steps import Step, plant
+from regime_jax.sweeps.steps import plant
 from regime_jax.sweeps.workers import Workers
 
 # Chunks that finish within one wait share a file. It grows with the time spent, between these.
@@ -69,48 +68,33 @@ def sweep(
 
 def launch(spec: Spec, path: Path, machine: Machine, progress: bool) -> pd.DataFrame:
     trees = plant(make_cells(spec))
-    descriptions = together(lambda: describe(spec))
-    if any(each != descriptions[0] for each in descriptions):
-        raise ValueError("the processes were given different sweeps")
-    with contextlib.ExitStack() as stack:
-        folder = None
-
-        def open_folder() -> Any:
-            nonlocal folder
-            folder = stack.enter_context(opened(path, spec))
-            return folder.finished()
-
-        done = together(lambda: open_folder() if is_leader() else None)[0]
+    with Folder(path, spec) as folder:
+        if any(each != folder.description for each in together(lambda: folder.description)):
+            raise ValueError("the processes were given different sweeps")
+        done = from_leader(folder.claim)
         if not done.all():
-            meter = stack.enter_context(Meter(int(done.sum()), done.size, progress and is_leader()))
-            _fill(spec, trees, done, machine, folder, meter)
-        return folder.finish() if folder else pd.DataFrame()
+            with Meter(int(done.sum()), done.size, progress and is_leader()) as meter:
+                _fill(Engine(spec, trees, machine), done, folder, meter)
+        return folder.finish() if is_leader() else pd.DataFrame()
 
 
 def _fill(
-    spec: Spec,
-    trees: list[Step],
-    done: Bool[np.ndarray, "cells seeds"],
-    machine: Machine,
-    folder: Folder | None,
-    meter: Meter,
+    engine: Engine, done: Bool[np.ndarray, "cells seeds"], folder: Folder, meter: Meter
 ) -> None:
-    """Run what is missing. Each process takes every so-manyth seed, and sends its rows to one."""
+    """Run what is missing. The processes take turns at the seeds, and send their rows to one."""
     index, processes = jax.process_index(), jax.process_count()
     work = {
         tree: np.flatnonzero(~done[tree.cells].all(0))[(index + number) % processes :: processes]
-        for number, tree in enumerate(trees)
+        for number, tree in enumerate(engine.trees)
     }
-    engine = Engine(spec, trees, machine)
 
     def get_ready() -> dict[str, Any]:
         engine.trace()
         meter.compiling(len(engine.programs))
         engine.compile()
-        return machine.summary() | {"chunk_seeds": engine.width, "workers": engine.workers}
+        return engine.machine.summary() | {"chunk_seeds": engine.width, "workers": engine.workers}
 
-    devices = together(get_ready)
-    together(lambda: folder and folder.begin(devices))
+    from_leader(folder.begin, together(get_ready))
     meter.running()
     with Workers(engine, work) as workers:
         ended = False
@@ -118,6 +102,6 @@ def _fill(
             reports = together(lambda: workers.collect(np.clip(meter.elapsed / 100, *WAIT_SECONDS)))
             ended = all(last for _, last in reports)
             if tables := [table for tables, _ in reports for table in tables]:
-                together(lambda: folder and folder.add(tables))  # noqa: B023
+                from_leader(folder.add, tables)
                 failed = sum(int(table["failed"].to_numpy().sum()) for table in tables)
                 meter.advance(sum(map(len, tables)), failed)

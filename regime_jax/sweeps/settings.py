@@ -127,5 +127,5 @@ def _task_settings(task: Any) -> dict[str, Any]:
     if not isinstance(task, str) and not callable(task):
         raise ValueError(f"env must be a name, a Task or a function of a key, not {task!r}")
     maker = task_maker(task) if isinstance(task, str) else task
-    _, *parameters = inspect.signature(maker).parameters.values() or [None]
+    parameters = list(inspect.signature(maker).parameters.values())[1:]
     return {parameter.name: parameter.default for parameter in parameters}

@@ -66,7 +66,7 @@ def summarise(rows: pd.DataFrame) -> pd.DataFrame:
         fixed
         | _counts(group)
         | {"gap": counted_gaps(group).mean(), "standard_error": counted_gaps(group).sem()}
-        | {name: group[name].mean() for name in _costs(rows)}
+        | {name: group[name].mean() for name in cost_columns(rows)}
         for fixed, group in groups(rows, axes_of(rows))
     )
 
@@ -121,7 +121,7 @@ def labels_to_reach(rows: pd.DataFrame, target: float) -> pd.DataFrame:
         low, high = interval(
             np.array([_crossing(curve.x, each, target) for each in curve.resampled])
         )
-        spent = curve.rows.groupby("labels")[_costs(rows)[1:]].mean()
+        spent = curve.rows.groupby("labels")[cost_columns(rows)[1:]].mean()
         table.append(
             curve.fixed
             | {"labels": labels, "low": low, "high": high, "at_most": curve.means[0] <= target}
@@ -171,5 +171,5 @@ def _counts(rows: pd.DataFrame) -> dict[str, int]:
     return {"runs": len(rows), "failed": int(rows["failed"].sum())}
 
 
-def _costs(rows: pd.DataFrame) -> list[str]:
+def cost_columns(rows: pd.DataFrame) -> list[str]:
     return ["labels_used", "episodes_used", "rounds_used" if "rounds_used" in rows else "rounds"]
