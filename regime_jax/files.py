@@ -29,13 +29,14 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file. Pickled objects are refused, because they can run code."""
+def read_arrays(path: str | os.PathLike[str], *only: str) -> dict[str, np.ndarray]:
+    """An .npz file's arrays, or `only` some. Pickled objects are refused: they can run code."""
     with open(path, "rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is not an .npz file, as numpy.savez writes")
         file.seek(0)
         try:
-            return dict(np.load(file, allow_pickle=False))
+            arrays = np.load(file, allow_pickle=False)
+            return {name: arrays[name] for name in arrays if name in only or not only}
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
