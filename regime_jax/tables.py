@@ -27,6 +27,7 @@ NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d[\d.,]*\s?[^\d\s]{0,4}")
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 Row = tuple[int, list[str]]
@@ -35,6 +36,10 @@ Row = tuple[int, list[str]]
 def folded(text: str) -> str:
     """`text` without the differences that a reader would not notice: case, spacing, encoding."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def heading(name: str) -> str:
+    return folded(name.replace("_", " "))
 
 
 def readings(cell: str) -> dict[str, float]:
@@ -59,20 +64,24 @@ class Table:
 
     def find(self, *names: str) -> str | None:
         """The first of `names` that heads a column, as the file spells it."""
-        spelling = {folded(name): name for name in self.header}
-        return next((spelling[folded(name)] for name in names if folded(name) in spelling), None)
+        spelling = {heading(name): name for name in self.header}
+        return next((spelling[key] for key in map(heading, names) if key in spelling), None)
 
     def text(self, name: str) -> list[str]:
-        places = [i for i, head in enumerate(self.header) if folded(head) == folded(name)]
+        places = [i for i, head in enumerate(self.header) if heading(head) == heading(name)]
         if len(places) != 1:
             raise ValueError(f"{self.path} has {len(places)} columns named {name!r}; it needs one")
         return [row[places[0]] for row in self.rows]
 
     def numeric_columns(self, *, besides: Iterable[str | None]) -> list[str]:
-        """The named columns with any number in them: a stray word must not hide a column."""
-        taken = {folded(name) for name in besides if name}
-        names = [name for name in self.header if name and folded(name) not in taken]
-        return [name for name in names if not self.rows or any(map(readings, self.text(name)))]
+        """The named columns with any amount in them: a stray word or a unit must not hide one."""
+        taken = {heading(name) for name in besides if name}
+        return [
+            name
+            for name in self.header
+            if name and heading(name) not in taken
+            if not self.rows or any(readings(x) or AMOUNT.fullmatch(x) for x in self.text(name))
+        ]
 
     def numbers(self, names: Sequence[str]) -> Float[np.ndarray, "rows columns"]:
         """Finite numbers. The other cells decide whether 1,234 is a thousand or about one."""
@@ -160,9 +169,9 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, i
             openings[separator] = list(itertools.islice(_rows(path, text, separator), OPENING_ROWS))
         except ValueError as error:
             errors.append(error)
-    wanted = set(map(folded, required))
+    wanted = set(map(heading, required))
     candidates = [
-        (len(wanted & set(map(folded, cells))), len(cells), -line, separator, cells)
+        (len(wanted & set(map(heading, cells))), len(cells), -line, separator, cells)
         for separator, rows in openings.items()
         for line, cells in (rows if wanted else _first_full_row(rows))
     ]
@@ -177,7 +186,7 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, i
         raise errors[0]
     if not candidates:
         raise ValueError(f"{path} has no row of column names")
-    missing = [name for name in required if folded(name) not in map(folded, cells)]
+    missing = [name for name in required if heading(name) not in map(heading, cells)]
     raise ValueError(
         f"{path} has no column named {' or '.join(map(repr, missing))}. "
         f"Row {-line} has: {', '.join(map(repr, cells[:30]))}"

@@ -41,6 +41,12 @@ def test_the_train_figures_need_only_columns_and_labels(fit, data):
     assert 0.65 < result["held_out_accuracy"] < 0.75
 
 
+def test_human_labels_with_ties_and_a_separated_feature(fit, data):
+    result = fit(data / "delivery_labels.csv", "--json")
+    assert (result["separated"], result["labels_used"]) == (["sheep"], 1793)
+    assert result["converged"] and np.argmin(result["theta"]) == result["features"].index("sheep")
+
+
 def test_a_separated_feature_is_named_and_kept_finite(fit):
     output = fit("gain,label\n1,1\n2,1\n")
     assert "Separated: gain." in output and "ridge chosen from the data" in output
@@ -79,6 +85,7 @@ def test_unidentifiable_features_are_explained(fit):
     output = fit("a,b,c,label\n1,2,0,1\n1,2,0,1\n1,2,0,0\n")
     assert "Not identifiable: c. No labelled pair differs" in output
     assert "Not identifiable: a, b. They move together" in output
+    assert "their common level is not" in fit("a,b,c,label\n1,-1,0,1\n1,-1,0,0\n1,-1,0,1\n")
 
 
 @pytest.mark.parametrize(

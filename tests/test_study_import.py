@@ -16,7 +16,7 @@ from regime_jax.study.store import open_study, write_round
 from tests.studies import random_pairs, read_rows, stored_study, type_answers, write_rows
 
 WORDS = ["left", "right", "tie", "skip"]
-EARLY, LATE = "2026-01-01T10:00:00.000Z", "2026-01-02T10:00:00.000Z"
+EARLY, LATE = "2026-01-01T10:00:00.000Z", "2026-01-01 09:30:00-01:00"
 
 
 @pytest.fixture
@@ -111,6 +111,8 @@ def test_naming_answers_afterwards_does_not_count_them_twice(folder, ids):
     sheet = type_answers(folder, {ids[0]: "left"})
     assert study.import_answers(folder, sheet).unnamed == 1
     study.import_answers(folder, sheet, labeller="labeller-a")
+    with pytest.raises(ValueError, match=r"imported before.*'labeller-a'"):
+        study.import_answers(folder, sheet, labeller="labeler-a")
     study.import_answers(folder, type_answers(folder, {ids[0]: "tie"}))
     assert counted(folder) == [("labeller-a", "tie")]
 

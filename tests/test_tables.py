@@ -76,6 +76,11 @@ def test_refusals_name_the_cause_and_the_row(read, text, message):
         read(text, ["x", "y"]).numbers(["x", "y"])
 
 
+def test_a_column_with_units_is_not_passed_over(read):
+    table = read("x,price,mass,note,day\n1,$2,3 kg,run 4,2026-01-02")
+    assert table.numeric_columns(besides=["X"]) == ["price", "mass"]
+
+
 def test_a_file_above_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(tables, "MOST_BYTES", 5)
     with pytest.raises(ValueError, match="above the limit"):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import shlex
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -176,5 +177,6 @@ def _announce(folder: Path, progress: "study.Status", json: bool) -> None:
         print_json(dataclasses.asdict(progress))
         return
     _print_progress(progress)
+    print("Features:", textwrap.shorten(", ".join(progress.features), 400))
     print(f"Send out {folder / 'label.html'}, or fill in `answer` in {folder / 'queries.csv'}.")
     print(f"Then run: regime study import {shlex.quote(str(folder))} FILE...")

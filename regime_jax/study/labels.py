@@ -36,6 +36,7 @@ class Imported:
 class Status:
     """`answered` and `pending` count pairs. `labels` counts answers other than skips."""
 
+    features: list[str]
     rounds: int
     pairs: int
     answered: int
@@ -62,6 +63,8 @@ def import_answers(folder: Folder, *files: str | os.PathLike[str], labeller: str
     sheets = [read_answers(file, study, ids, labeller) for file in files]
     with FileLock(study.folder / ".labels.lock"):
         history = read_history(study)
+        if labeller:
+            _refuse_second_name(history, sheets)
         before = len(history.entries)
         outcomes = history.merge(sheets)
         if len(history.entries) > MOST_ANSWERS:
@@ -71,6 +74,18 @@ def import_answers(folder: Folder, *files: str | os.PathLike[str], labeller: str
             write_json(study.folder / LEDGER, fields)
     unnamed = sum(not entry.labeller for entry in history.entries[before:])
     return Imported(**outcomes, unnamed=unnamed)
+
+
+def _refuse_second_name(history: History, sheets: list[list[Answer]]) -> None:
+    """A mistyped --labeller must not turn one person's file into two people's."""
+    owners = {(old.file, old.digest): old.labeller for old in history.counted() if old.labeller}
+    for sheet in filter(None, sheets):
+        owner = owners.get((sheet[0].file, sheet[0].digest))
+        if owner and folded(owner) not in {folded(answer.labeller) for answer in sheet}:
+            raise ValueError(
+                f"{sheet[0].file} was imported before, with these same answers, for {owner!r}. "
+                "If another person gave them too, import a copy of the file"
+            )
 
 
 def read_history(study: Study) -> History:
@@ -92,6 +107,7 @@ def status(folder: Folder) -> Status:
     spelling = {folded(answer.labeller): answer.labeller for answer in counted}
     people = Counter(spelling[folded(answer.labeller)] for answer in counted)
     return Status(
+        features=study.feature_names,
         rounds=len(study.rounds),
         pairs=sum(study.rounds),
         answered=answered,

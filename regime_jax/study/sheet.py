@@ -2,19 +2,17 @@
 
 import hashlib
 import os
-import re
 from datetime import UTC, datetime
 from pathlib import Path
 
 from regime_jax.study.history import LABELS, Answer
 from regime_jax.study.store import Study
-from regime_jax.tables import Table, csv_text, folded, read_table
+from regime_jax.tables import Table, csv_text, folded, heading, read_table
 
 SHEET = "queries.csv"
 COLUMNS = ["id", "round", "left", "right", "answer", "labeller"]
 REQUIRED = ("id", "answer")
 NAME_COLUMNS = ("labeller", "labeler", "annotator", "rater")
-STAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
 
 
 def extended_sheet(study: Study) -> str:
@@ -32,7 +30,7 @@ def extended_sheet(study: Study) -> str:
         for left, right in [[side["account"] for side in pair["sides"]]]
         if pair["id"] not in present
     ]
-    added = csv_text([[row.get(folded(name), "") for name in header] for row in rows], separator)
+    added = csv_text([[row.get(heading(name), "") for name in header] for row in rows], separator)
     return text + ("" if text.endswith(("\n", "\r")) else "\n") + added
 
 
@@ -48,9 +46,7 @@ def read_answers(
     named = {folded(name): name for name in names if name}
     # A name that is typed once stands for the whole file.
     default = " ".join(labeller.split()) or (named.popitem()[1] if len(named) == 1 else "")
-    # A time that a spreadsheet has rewritten has lost its zone, and so its meaning.
-    stamps = [cell.upper() for cell in _optional(table, "answered_at")]
-    stamps = [stamp if STAMP.fullmatch(stamp) else "" for stamp in stamps]
+    stamps = list(map(_stamp, _optional(table, "answered_at")))
 
     file = Path(path).resolve()
     # The study's own sheet stays the same file when the folder is moved.
@@ -77,6 +73,15 @@ def read_answers(
         if first == row:
             answers.append(Answer(pair, name or default, word, stamp, now, place, digest))
     return sorted(answers, key=lambda answer: answer.answered_at)
+
+
+def _stamp(cell: str) -> str:
+    """UTC, as text that sorts. A time that a spreadsheet has robbed of its zone is not used."""
+    try:
+        time = datetime.fromisoformat(cell.upper())
+    except ValueError:
+        return ""
+    return time.astimezone(UTC).isoformat(timespec="milliseconds") if time.tzinfo else ""
 
 
 def _optional(table: Table, *names: str) -> list[str]:

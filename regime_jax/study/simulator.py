@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from regime_jax.envs.gym import make
 from regime_jax.study.episodes import Episode, checked_names, data_url, length_title
 
 try:
@@ -42,11 +43,7 @@ class Played:
     frames: list[str]
 
 
-def resolve(text: str, folder: str) -> Any:
-    """Import module:attribute, also from `folder`, as Python does for a script that is there."""
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    importlib.invalidate_caches()
+def _resolve(text: str) -> Any:
     try:
         return pkgutil.resolve_name(text)
     except (ImportError, AttributeError, ValueError) as error:
@@ -57,13 +54,17 @@ class Simulator:
     """`env` is a Gymnasium id, or names an environment, its class, or a function that makes it."""
 
     def __init__(self, env: str, features: str | None, folder: str, names: list[str]) -> None:
-        self._make = functools.partial(_make, env, folder)
+        # The user's modules are found in `folder`, as they would be by a script that is there.
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        importlib.invalidate_caches()
+        self._make = functools.partial(_make, env)
         self.env = self._make(render=False)
         if not isinstance(space := self.env.action_space, gymnasium.spaces.Discrete):
             raise ValueError(f"a study needs Discrete actions, and {env} has {space}")
         self.actions, self.first_action = int(space.n), int(space.start)
         own = getattr(self.env.unwrapped, "features", None)
-        function = resolve(features, folder) if features else own
+        function = _resolve(features) if features else own
         if not callable(function):
             raise ValueError(
                 f"{env} needs a feature function of (observation, action): give --features "
@@ -157,15 +158,13 @@ def numbers(space: gymnasium.Space, observation: Any) -> Float[np.ndarray, "n"]:
     return np.ravel(observation).astype(float)
 
 
-def _make(name: str, folder: str, *, render: bool) -> gymnasium.Env:
-    if ":" not in name:
-        try:
-            env = gymnasium.make(name)
-        except gymnasium.error.Error as error:
-            raise ValueError(f"cannot make {name}: {error}") from None
+def _make(name: str, *, render: bool) -> gymnasium.Env:
+    # Gymnasium's own ids may name the module that registers them, as in module:Name-v0.
+    if not name.partition(":")[2].replace(".", "_").isidentifier():
+        env = make(name)
         drawn = render and "rgb_array" in env.metadata.get("render_modes", ())
         return gymnasium.make(name, render_mode="rgb_array") if drawn else env
-    target = resolve(name, folder)
+    target = _resolve(name)
     env = target() if callable(target) else target
     if not isinstance(env, gymnasium.Env):
         raise ValueError(f"{name} must give a gymnasium.Env, not {type(env).__name__}")

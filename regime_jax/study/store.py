@@ -7,7 +7,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from regime_jax.files import atomic_write
+from regime_jax import files
 from regime_jax.study.episodes import Episode, account
 
 VERSION = 1
@@ -149,7 +148,7 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
+    with files.atomic_write(path) as file:
         file.write(text.encode())
 
 
@@ -163,18 +162,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    with atomic_write(path) as file:
+    with files.atomic_write(path) as file:
         np.savez_compressed(file, allow_pickle=False, version=VERSION, **arrays)
 
 
 def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
     """The named arrays, or all of them."""
-    try:
-        with np.load(path) as file:
-            _check_version(path, file.get("version"))
-            return {name: file[name] for name in names or file.files if name != "version"}
-    except (zipfile.BadZipFile, EOFError) as error:
-        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy") from None
+    arrays = files.read_arrays(path, *names, "version") if names else files.read_arrays(path)
+    _check_version(path, arrays.pop("version", None))
+    return arrays
 
 
 def _check_version(path: Path, version: Any) -> None:

@@ -57,8 +57,6 @@ def weigh(
 
     fit = fit_rows(counts)
     theta, errors = np.asarray(fit.theta, float), np.asarray(fit.standard_errors, float)
-    separated = list(itertools.compress(names, np.asarray(fit.separated)))
-    unidentified = list(itertools.compress(names, np.asarray(fit.unidentified)))
 
     accuracy, decisive = np.nan, counts * (labels != 0.5)
     if len(np.unique(pairs)) >= FOLDS and decisive.any():
@@ -68,7 +66,6 @@ def weigh(
         # A margin of 0 is a coin toss, and earns half.
         accuracy = np.average((1 + np.sign(margins * (labels - 0.5))) / 2, weights=decisive)
 
-    constant = [name for i, name in enumerate(names) if not differences[counts > 0, i].any()]
     return Weights(
         features=list(names),
         theta=theta,
@@ -78,17 +75,15 @@ def weigh(
         held_out_accuracy=float(accuracy),
         converged=bool(fit.converged),
         rank=int(fit.rank),
-        separated=separated,
-        unidentified=unidentified,
-        notes=_notes(fit, bool(counts.any()), separated, unidentified, constant),
+        separated=list(itertools.compress(names, fit.separated.tolist())),
+        unidentified=list(itertools.compress(names, fit.unidentified.tolist())),
+        notes=_notes(fit, np.array(names), differences[counts > 0]),
     )
 
 
-def _notes(
-    fit: Fit, labelled: bool, separated: list[str], unidentified: list[str], constant: list[str]
-) -> list[str]:
-    if not labelled:
-        return ["Nothing was learned: there is no label, other than skips."]
+def _notes(fit: Fit, names: np.ndarray, differences: Float[np.ndarray, "n d"]) -> list[str]:
+    if not len(differences):
+        return ["Nothing was learned: there is no label yet, or every pair was skipped."]
     if fit.rank == 0:
         return ["Nothing was learned: the two sides of every labelled pair have the same features."]
     notes = []
@@ -96,19 +91,28 @@ def _notes(
         notes.append("Nothing was learned: the labels favour neither side, so every weight is 0.")
     if not fit.converged:
         notes.append("The fit did not converge, so do not rely on these weights.")
-    if separated:
+    if np.any(fit.separated):
         notes.append(
-            f"Separated: {', '.join(separated)}. No label goes against the direction of these "
-            "weights, so the labels cannot say how large they are."
+            f"Separated: {', '.join(names[np.asarray(fit.separated)])}. No label goes against the "
+            "direction of these weights, so the labels cannot say how large they are."
         )
-    if constant:
+    constant = ~differences.any(axis=0)
+    if constant.any():
         notes.append(
-            f"Not identifiable: {', '.join(constant)}. No labelled pair differs in them, so the "
-            "labels say nothing about their weights."
+            f"Not identifiable: {', '.join(names[constant])}. No labelled pair differs in them, so "
+            "the labels say nothing about their weights."
         )
-    if tangled := [name for name in unidentified if name not in constant]:
-        notes.append(
-            f"Not identifiable: {', '.join(tangled)}. They move together in every labelled pair, "
-            "so only combinations of their weights are learned."
+    tangled = np.asarray(fit.unidentified) & ~constant
+    if tangled.any():
+        rows = differences[:, tangled]
+        # Indicators of one thing among several, in episodes of one length, always do this.
+        level = fit.rank == np.sum(~constant) - 1 and np.allclose(rows.sum(1), 0, atol=1e-4)
+        reason = (
+            "Their sum is the same on both sides of every labelled pair, so the gaps between their "
+            "weights are learned but their common level is not."
+            if level
+            else "They move together in every labelled pair, so only combinations of their weights "
+            "are learned."
         )
+        notes.append(f"Not identifiable: {', '.join(names[tangled])}. {reason}")
     return notes
