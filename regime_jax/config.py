@@ -61,16 +61,16 @@ class Config:
         options: real-valued settings that belong to one method.
     """
 
-    method: str | Chooser | Method = static("regime")
-    labels: int = static(200)
-    episodes: int = static(2000)
-    known_dynamics: bool = static(False)
-    rounds: int | None = static(None)
-    pool: int | None = static(None)
-    per_step: bool | None = static(None)
-    rule: str = static("practical")
-    explorer: Callable[..., Any] | None = static(None)
-    policy_class: str | None = static(None)
+    method: str | Chooser | Method = static(default="regime")
+    labels: int = static(default=200)
+    episodes: int = static(default=2000)
+    known_dynamics: bool = static(default=False)
+    rounds: int | None = static(default=None)
+    pool: int | None = static(default=None)
+    per_step: bool | None = static(default=None)
+    rule: str = static(default="practical")
+    explorer: Callable[..., Any] | None = static(default=None)
+    policy_class: str | None = static(default=None)
     bonus: ArrayLike | None = None
     exploration_ridge: ArrayLike | None = None
     design_ridge: ArrayLike | None = None
@@ -110,7 +110,7 @@ class Config:
         That is Algorithm 2 in the log-linear class on a linear MDP with unknown dynamics, and
         Algorithm 1 otherwise. B is 1 unless `radius` is given. Any setting can be overridden.
         """
-        printed = {"rule": "paper", "per_step": True, "ridge": 0.0, "radius": 1.0}
+        printed: dict[str, Any] = {"rule": "paper", "per_step": True, "ridge": 0.0, "radius": 1.0}
         return cls(**(printed | settings))
 
     def replace(self, **settings: Any) -> "Config":

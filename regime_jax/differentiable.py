@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from regime_jax import checks
-from regime_jax.design.interface import Design
+from regime_jax.design.interface import Design, OptimalFor
 from regime_jax.factor import inverse_root
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, checked_policy
@@ -34,7 +34,9 @@ def information(
 
 
 @kernel("per_step")
-def _information(model: MDP, policies: Policy, ridge: Array, per_step: bool) -> Float[Array, ""]:
+def _information(
+    model: MDP, policies: Policy | OptimalFor, ridge: Array, per_step: bool
+) -> Float[Array, ""]:
     features = predicted_features(model, policies)
     features = features.reshape(len(features), -1) if per_step else features.sum(1)
     differences = features[1::2] - features[::2]

@@ -28,6 +28,6 @@ class Task:
 
     mdp: Environment
     theta: Float[Array, "*H d"]
-    feature_names: tuple[str, ...] | None = static(None)
-    action_names: tuple[str, ...] | None = static(None)
+    feature_names: tuple[str, ...] | None = static(default=None)
+    action_names: tuple[str, ...] | None = static(default=None)
     grid: Grid | None = None

@@ -5,6 +5,7 @@ the environment nor the true reward: the pipeline runs the policies that it name
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Design:
     policies: Policy | OptimalFor
     model: MDP
     differences: Float[Array, "N *H d"] | None = None
-    per_step: bool = static(False)
+    per_step: bool = static(default=False)
 
 
 class Pool(NamedTuple):
@@ -56,6 +57,12 @@ class Pool(NamedTuple):
     policies: Policy | OptimalFor
     pick: Callable[[Float[Array, "runs*M *H d"]], Int[Array, "N 2"]]
     runs: int = 1
+
+
+def pool_shape(episodes: int, runs: int) -> tuple[int, int]:
+    """Policies, and up to `runs` runs of each, that make exactly this many episodes."""
+    runs = math.gcd(episodes, runs)
+    return episodes // runs, runs
 
 
 class Chain(NamedTuple):
@@ -94,7 +101,7 @@ class Knowledge:
     labels: Float[Array, "room"] | None = None
     ridge: Float[Array, ""] | None = None
     options: dict[str, Array] = dataclasses.field(default_factory=dict)
-    pool: int | None = static(None)
+    pool: int | None = static(default=None)
 
     @property
     def shape(self) -> tuple[int, ...]:

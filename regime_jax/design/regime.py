@@ -110,7 +110,7 @@ def _select(
     starts = search_starts(size, table_size(model))
     times = search_times(pairs, size, table_size(model))
 
-    def block(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, None]:
+    def block(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
         (found, factor, chosen), (begin, end) = carry, inputs
         found = _search(jax.random.fold_in(key, begin), model, shape, found, factor, starts, begin)
 

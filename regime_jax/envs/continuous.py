@@ -20,6 +20,7 @@ QUADRATURE_NODES = 16
 
 STRIDE = 0.12
 GUST = 0.03
+TILE_OVERLAP = 0.6
 GRID_NODES = 51
 HEADINGS = {"north": (0, 1), "south": (0, -1), "west": (-1, 0), "east": (1, 0), "wait": (0, 0)}
 
@@ -74,31 +75,29 @@ def _jump(
     return _land(centres, features(state, action), key)
 
 
-def puddle_world(
-    key: PRNGKeyArray, *, puddles: int = 3, frequencies: int = 24, horizon: int = 12
-) -> Task:
+def puddle_world(key: PRNGKeyArray, *, puddles: int = 3, tiles: int = 8, horizon: int = 12) -> Task:
     """Steer a point across the unit square, in gusts, to a goal and around puddles.
 
     The reward features are nearness to the goal and to each puddle, and moving. The dynamics are
-    not linear in them, so the basis adds random Fourier features of where the action aims. Values
-    are computed on a 51×51 grid with bilinear interpolation.
+    not linear in them, so the basis adds `tiles` × `tiles` features of where the action aims.
+    Values are computed on a 51×51 grid with bilinear interpolation.
     """
     checks.count("puddles", puddles, least=0)
-    checks.count("frequencies", frequencies)
-    return _puddle_world(checks.key(key), puddles, frequencies, checks.count("horizon", horizon))
+    checks.count("tiles", tiles, least=2)
+    return _puddle_world(checks.key(key), puddles, tiles, checks.count("horizon", horizon))
 
 
-@kernel("puddles", "frequencies", "horizon")
-def _puddle_world(key: PRNGKeyArray, puddles: int, frequencies: int, horizon: int) -> Task:
-    keys = jax.random.split(key, 4)
+@kernel("puddles", "tiles", "horizon")
+def _puddle_world(key: PRNGKeyArray, puddles: int, tiles: int, horizon: int) -> Task:
+    keys = jax.random.split(key, 3)
     goal = jax.random.uniform(keys[0], (1, 2), minval=0.6, maxval=0.9)
     places = jnp.concatenate(
         [goal, jax.random.uniform(keys[1], (puddles, 2), minval=0.2, maxval=0.7)]
     )
     features = Partial(_nearness, places)
-    waves = Partial(_waves, 5 * jax.random.normal(keys[2], (frequencies, 2)))
+    cover = Partial(_tiles, jnp.linspace(0, 1, tiles))
     environment = simulator(
-        _start, _drift, features, actions=len(HEADINGS), horizon=horizon, basis=waves
+        _start, _drift, features, actions=len(HEADINGS), horizon=horizon, basis=cover
     )
     nodes = jnp.asarray(_square(np.linspace(0, 1, GRID_NODES)), float)
     gusts = GUST * jnp.asarray(_square(np.array([-1.0, 1.0])), float)
@@ -112,7 +111,7 @@ def _puddle_world(key: PRNGKeyArray, puddles: int, frequencies: int, horizon: in
         corners, shares / len(gusts), basis[..., : puddles + 2], initial / initial.sum(), horizon
     )
     exact = dataclasses.replace(grid, basis_table=basis.T[None])
-    costs = jax.random.uniform(keys[3], (puddles,), minval=0.2, maxval=1)
+    costs = jax.random.uniform(keys[2], (puddles,), minval=0.2, maxval=1)
     theta = jnp.concatenate([jnp.array([0.5]), -costs, jnp.array([-0.05])])
     names = ("goal", *(f"puddle {number + 1}" for number in range(puddles)), "moving")
     return Task(dataclasses.replace(environment, exact=exact), theta, names, tuple(HEADINGS))
@@ -135,9 +134,11 @@ def _nearness(places: Float[Array, "n 2"], state: Array, action: Array) -> Float
     return jnp.append(near, action != len(HEADINGS) - 1)
 
 
-def _waves(frequencies: Float[Array, "n 2"], state: Array, action: Array) -> Float[Array, "2*n"]:
-    phases = frequencies @ _aim(state, action)
-    return jnp.concatenate([jnp.cos(phases), jnp.sin(phases)]) / len(phases) ** 0.5
+def _tiles(centres: Float[Array, "n"], state: Array, action: Array) -> Float[Array, "n*n"]:
+    """How much of each overlapping tile covers the point that the action aims at."""
+    distances = (_aim(state, action)[:, None] - centres) * (len(centres) - 1) / TILE_OVERLAP
+    across, along = jax.nn.softmax(-(distances**2) / 2, 1)
+    return jnp.outer(across, along).ravel()
 
 
 def _interpolate(points: Float[Array, "*batch 2"]) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The standard finite tasks. Each is a pure function of a key, so a batch of seeds can be mapped."""
+"""The standard finite tasks. Each is a pure function of a key, so seeds can be mapped."""
 
 import jax
 import jax.numpy as jnp

@@ -31,7 +31,7 @@ class Counts:
     features: Float[Array, "T d A S"]
     terminal: Bool[Array, "S"] | None
     horizon: int = static()
-    observed: bool = static(False)
+    observed: bool = static(default=False)
 
     @staticmethod
     def empty(

@@ -25,7 +25,7 @@ class Optimism:
     bonus: Float[Array, ""]
     ridge: Float[Array, "*r"]
     horizon: int = static()
-    paper: bool = static(False)
+    paper: bool = static(default=False)
 
     def scores(self, step: Array, expected: Array, widths: Array) -> Array:
         """Q_h, from the regression's estimate of the next value and its width."""

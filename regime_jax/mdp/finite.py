@@ -32,7 +32,7 @@ class MDP:
     outcome_table: Float[Array, "T d W A S"] | None = None
     terminal: Bool[Array, "S"] | None = None
     widths: Float[Array, "T A S"] | None = None
-    sampled: bool = static(False)
+    sampled: bool = static(default=False)
 
     @property
     def states(self) -> int:

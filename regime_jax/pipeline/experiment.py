@@ -171,12 +171,9 @@ def _fit_and_plan(
     environment: Environment, evidence: Evidence, config: Config
 ) -> tuple[Fit, Policy]:
     model, temperature = evidence.model, jnp.asarray(config.temperature)
-    data, bounds = (
-        (evidence.differences, evidence.labels),
-        {"ridge": config.ridge, "radius": config.radius},
-    )
+    data = evidence.differences, evidence.labels
     if config.method == ACTION_METHOD:
-        fit = actions.fit_advantages(*data, model, **bounds)
+        fit = actions.fit_advantages(*data, model, ridge=config.ridge, radius=config.radius)
         return fit, actions.advantage_policy(model, fit.theta, temperature)
     fit = fit_reward(*data, scale=model.feature_scale(), ridge=config.ridge, radius=config.radius)
     if config.policy_class == "all":

@@ -40,12 +40,12 @@ CHECKED_ROLLOUTS = 256
 
 @record
 class Belief:
-    """The model, and the statistics from which further episodes improve it (None if they cannot)."""
+    """The model, and the statistics by which more episodes improve it (None if they cannot)."""
 
     model: MDP
     statistics: Statistics | None = None
     ridge: Float[Array, "*r"] | None = None
-    repaired: bool = static(True)
+    repaired: bool = static(default=True)
 
     def rebuilt(self, statistics: Statistics) -> "Belief":
         assert self.ridge is not None

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import regime_jax as rj
+from tests import examples
+
+KEY = jax.random.key(0)
+
+
+def test_what_is_saved_comes_back_whole(tmp_path):
+    task = rj.envs.gridworld(KEY)
+    saved = {"task": task, "policies": [rj.plan(task.mdp, task.theta), rj.uniform_policy(task.mdp)]}
+    rj.save(tmp_path / "all", saved)
+    loaded = rj.load(tmp_path / "all")
+    assert jax.tree.structure(loaded) == jax.tree.structure(saved)
+    jax.tree.map(assert_array_equal, loaded, saved)
+
+
+@pytest.mark.parametrize("name", ["tabular", "linear"])
+def test_format_1_still_opens_and_continues(name):
+    saved = rj.load(Path(__file__).parent / "stored" / "format_1.npz")
+    features, measures, initial = examples.linear(0)
+    mdp = {
+        "tabular": rj.tabular_mdp(features @ measures, features, initial, 3),
+        "linear": rj.linear_mdp(features, measures, initial, 3),
+    }[name]
+    assert rj.gap(mdp, saved["theta"], saved["policy"]) < 1e-5
+    assert rj.gap(mdp, saved["theta"], rj.plan(saved[name].model, saved["theta"])) < 0.1
+    resumed = rj.explore(KEY, mdp, episodes=5, resume=saved[name])
+    assert resumed.trajectories.actions.shape == (105, 3)
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    rj.save(tmp_path / "policy.npz", [1])
+    with pytest.raises(ValueError, match="cannot save a function"):
+        rj.save(tmp_path / "policy.npz", [print])
+    assert rj.load(tmp_path / "policy.npz") == [1]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_other_files_are_refused(tmp_path):
+    path = tmp_path / "other.npz"
+    for arrays, message in [
+        ({"x": 1}, "not written by"),
+        ({"regime_jax": json.dumps({"format": 99})}, "upgrade"),
+    ]:
+        np.savez(path, **arrays)
+        with pytest.raises(ValueError, match=message):
+            rj.load(path)
+    path.write_bytes(path.read_bytes()[:40])
+    with pytest.raises(ValueError, match=r"not an \.npz file"):
+        rj.load(path)
