@@ -25,7 +25,7 @@ def test_the_command_reports_what_run_gives(tmp_path):
     printed = json.loads(regime(*options, "--json").stdout)
     for_task, for_run = jax.random.split(jax.random.key(3))
     result = rj.run(for_run, rj.envs.garnet(for_task), rj.Config(labels=32, episodes=100))
-    assert printed["gap"] == pytest.approx(result.gap, abs=1e-4)
+    assert printed["gap"] == pytest.approx(float(result.gap), abs=1e-4)
     assert printed["labels_used"] == 32
     report = regime(*options, "--plot", tmp_path / "run.png")
     assert f"{printed['gap']:.3f}" in report.stdout

@@ -102,7 +102,7 @@ def test_a_wrong_model_from_the_users_explorer_is_reported():
     config = rj.Config(labels=128, episodes=500, explorer=regress_on_reward_features)
     result = rj.run(KEY, rj.envs.gridworld(KEY), config)
     assert result.model_suspect
-    assert result.model_error > 0.25
+    assert result.model_error > 0.5
 
 
 def test_the_users_explorer_and_method_run():
@@ -153,7 +153,8 @@ def test_twenty_thousand_states_run_in_under_a_gigabyte():
 import json, re, jax, regime_jax as rj
 task = rj.envs.garnet(jax.random.key(0), states=20_000)
 result = rj.run(jax.random.key(1), task, rj.Config(labels=32, episodes=100))
-print(json.dumps([float(result.gap), int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])]))
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(json.dumps([float(result.gap), int(peak)]))
 """
     gap, kilobytes = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert gap < 1

@@ -98,9 +98,8 @@ def _read(listing: Any, states: int, actions: int) -> Table:
     ]
     width = max(map(len, rows))
     padded = [row + [(0, *row[0][1:])] * (width - len(row)) for row in rows]
-    probabilities, successors, rewards, ends = np.reshape(
-        padded, (states, actions, width, 4)
-    ).transpose(3, 0, 1, 2)
+    columns = np.array(padded, float).reshape(states, actions, width, 4)
+    probabilities, successors, rewards, ends = (columns[..., index] for index in range(4))
     return Table(probabilities, successors.astype(int), rewards, ends.astype(bool))
 
 

@@ -68,7 +68,7 @@ def roller(environment: Environment) -> Roller:
         return at(mdp.outcome_table, step, slice(None), outcome, action, state)
 
     def roll(noise: Noise, actor: Actor) -> Trajectory:
-        def advance(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        def advance(state: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
             step, for_action, for_world = inputs
             action = draw(cumulative(actor(step, state)), for_action)
             successor, outcome = sample(step, action, state, for_world)

@@ -14,7 +14,7 @@ from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, uniform_policy
 from regime_jax.mdp.rollouts import rollout
 from regime_jax.mdp.simulator import Environment, Simulator, finite_form
-from regime_jax.pipeline.diagnostics import model_error
+from regime_jax.pipeline.diagnostics import Forecast, model_error
 from regime_jax.pipeline.learner import Belief, Evidence, gather, learn_dynamics
 from regime_jax.pipeline.printed import with_constants
 from regime_jax.planning.exact import normalised_gap, reference_values, value
@@ -134,8 +134,8 @@ def label_stage(key: PRNGKeyArray, task: Task, belief: Belief, config: Config) -
         keys[2], queries, task.mdp, task.theta, teacher=config.teacher
     )
     checked = slice(0 if config.known_dynamics else None)
-    predicted, realised = design.differences[checked], queries.differences[checked]
-    return Evidence(model, queries.differences, labels, predicted, realised, config.labels)
+    forecast = Forecast(design.differences[checked], queries.differences[checked])
+    return Evidence(model, queries.differences, labels, forecast, config.labels)
 
 
 @kernel()
@@ -143,7 +143,7 @@ def finish_stage(key: PRNGKeyArray, task: Task, evidence: Evidence, config: Conf
     model = evidence.model
     fit, policy = _fit_and_plan(task.mdp, evidence, with_constants(config, model))
     best, uniform, achieved = _score(jax.random.fold_in(key, 2), task, model, policy)
-    error, suspect = model_error(evidence.predicted, evidence.realised, model.feature_scale())
+    error, suspect = model_error(model, evidence.forecast)
     # A fit that failed gives no policy, however its weights happen to be read.
     gap = jnp.where(jnp.isfinite(fit.theta).all(), normalised_gap(best, uniform, achieved), jnp.nan)
     return Result(

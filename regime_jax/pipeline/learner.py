@@ -20,6 +20,7 @@ from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment, finite_form
+from regime_jax.pipeline.diagnostics import Forecast
 from regime_jax.pipeline.rounds import (
     episode_count,
     first_knowledge,
@@ -66,25 +67,19 @@ class Belief:
 
 @record
 class Evidence:
-    """What the labelling rounds leave behind.
-
-    `predicted` and `realised` are the features of some rollouts, as the model foresaw them before
-    they ran and as they were.
-    """
+    """What the labelling rounds leave behind."""
 
     model: MDP
     differences: Float[Array, "N *H d"]
     labels: Float[Array, "N"]
-    predicted: Float[Array, "M d"]
-    realised: Float[Array, "M d"]
+    forecast: Forecast
     rollouts: int = static()
 
     def prefix(self, labels: int) -> "Evidence":
         """What a nested design would have left with fewer labels."""
         rollouts = labels * self.rollouts // len(self.labels)
-        answers = take((self.differences, self.labels), slice(labels))
-        checked = take((self.predicted, self.realised), slice(rollouts))
-        return Evidence(self.model, *answers, *checked, rollouts)
+        answers = self.differences[:labels], self.labels[:labels]
+        return Evidence(self.model, *answers, take(self.forecast, slice(rollouts)), rollouts)
 
 
 def learn_dynamics(key: PRNGKeyArray, environment: Environment, config: Config) -> Belief:
@@ -133,7 +128,9 @@ def gather(
     belief = belief.with_room(episodes)
     checked = 0 if config.known_dynamics else max(2, CHECKED_ROLLOUTS // batches)
 
-    def run(key: PRNGKeyArray, belief: Belief, choice: Choice) -> tuple[Belief, Trajectory, tuple]:
+    def run(
+        key: PRNGKeyArray, belief: Belief, choice: Choice
+    ) -> tuple[Belief, Trajectory, Forecast]:
         model = jax.lax.stop_gradient(belief.model)
         policies, batch = play(key, environment, model, choice, size, known.per_step)
         forecast = _forecast(model, policies, batch, checked)
@@ -143,7 +140,7 @@ def gather(
         queries = pair(choice, batch, size, known.per_step)
         return queries.differences, ask(key, queries)
 
-    def one_round(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, tuple | None]:
+    def one_round(carry: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, Forecast | None]:
         (belief, earlier, answers), (number, keys) = carry, inputs
         latest = informed(known, belief.model, earlier, *answers)
         choice = propose(keys[0], latest, size, config)
@@ -157,18 +154,21 @@ def gather(
     if batches == 1:
         belief, pool, forecast = run(for_opening, belief, opening)
     if rounds == 1:
-        return Evidence(belief.model, *label(keys[0, 2], opening, pool), *forecast, episodes)
+        return Evidence(belief.model, *label(keys[0, 2], opening, pool), forecast, episodes)
     start = (belief, known.posterior, (known.differences, known.labels))
     (belief, _, answers), seen = jax.lax.scan(one_round, start, (jnp.arange(rounds), keys))
     if seen is not None:
-        forecast = tuple(jax.lax.collapse(rows, 0, 2) for rows in seen)
-    return Evidence(belief.model, *take(answers, slice(config.labels)), *forecast, episodes)
+        forecast = jax.tree.map(lambda rows: jax.lax.collapse(rows, 0, 2), seen)
+    return Evidence(
+        belief.model, answers[0][: config.labels], answers[1][: config.labels], forecast, episodes
+    )
 
 
 def _forecast(
     model: MDP, policies: Policy | OptimalFor, episodes: Trajectory, count: int
-) -> tuple[Float[Array, "M d"], Float[Array, "M d"]]:
+) -> Forecast:
     """The features of the first few policies: as the model expects them, and as they were."""
     some = slice(min(count, policy_count(policies)))
     realised = episodes.totals()[some]
-    return predicted_features(model, take(policies, some)).sum(1) if count else realised, realised
+    predicted = predicted_features(model, take(policies, some)).sum(1) if count else realised
+    return Forecast(predicted, realised, take(episodes, some))
