@@ -16,6 +16,6 @@ METHODS: dict[str, Method] = {
     "uniform": Method(uniform, single_round=True, nested=True),
     "random-reward": Method(random_reward, single_round=True, nested=True),
     "rpo-explore": Method(rpo_explore, single_round=True, nested=True),
-    "dps": Method(dps, round_size=4, options=(("dps_spread", 1.0),)),
-    "mutual-information": Method(mutual_information, round_size=4, fixed_pool=True),
+    "dps": Method(dps, round_size=1, options=(("dps_spread", 2.0),)),
+    "mutual-information": Method(mutual_information, round_size=1, fixed_pool=True),
 }

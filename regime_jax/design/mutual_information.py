@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, OptimalFor, Pool
-from regime_jax.design.pair_search import Outlook, expected_information, greedy_pairs
+from regime_jax.design.interface import Knowledge, OptimalFor, Pool, pool_shape
+from regime_jax.design.pair_search import Outlook, expected_information, greedy_pairs, softening
 
-POOL = 1024
+# As many episodes as `adaptive` runs in all.
+EPISODES = 8192
+RUNS = 8
 
 
 def mutual_information(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:
@@ -23,7 +25,8 @@ def mutual_information(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> P
         none = jnp.zeros((0, 2), int)
         return greedy_pairs(for_pairs, features, posterior, features[:1], none, pairs, label_gain)
 
-    return Pool(OptimalFor(posterior.sample(for_pool, knowledge.pool or POOL)), pick)
+    policies, runs = pool_shape(knowledge.pool or EPISODES, RUNS)
+    return Pool(OptimalFor(posterior.sample(for_pool, policies)), pick, runs)
 
 
 def label_gain(outlook: Outlook) -> Float[Array, "*pairs"]:
@@ -32,4 +35,4 @@ def label_gain(outlook: Outlook) -> Float[Array, "*pairs"]:
     It orders pairs as the mutual information does, without an integral for each.
     """
     margin, variance = outlook.margin, outlook.variance
-    return expected_information(margin, variance) * variance / jnp.sqrt(1 + jnp.pi / 8 * variance)
+    return expected_information(margin, variance) * softening(variance) * variance

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.linalg import safe_sqrt
+from regime_jax.batching import one_at_a_time
+from regime_jax.linalg import safe_divide, safe_sqrt
 from regime_jax.reward import Posterior
 from regime_jax.tracing import kernel
 
 ANCHORS = 8
-PASSES = 3
+PASSES = 2
+# Directions in which no target differs keep this share of the largest eigenvalue.
+FLOOR = 1e-9
 
 
 class Outlook(NamedTuple):
@@ -21,7 +24,7 @@ class Outlook(NamedTuple):
     Attributes:
         margin: its posterior mean.
         variance: its variance once the pairs that are already picked have their labels.
-        influence: the sum of its squared covariances with the targets' values, at that time.
+        influence: its squared covariances with θ at that time, weighted by `_stakes`.
         information: the label's expected Fisher information about it.
     """
 
@@ -37,7 +40,7 @@ class Outlook(NamedTuple):
 
 
 class Points(NamedTuple):
-    """The pool, in coordinates whose squared distances are the `Outlook`'s fields of these names."""
+    """The pool, in coordinates whose squared distances are these fields of an `Outlook`."""
 
     variance: Float[Array, "M D"]
     influence: Float[Array, "M R"]
@@ -65,51 +68,70 @@ def greedy_pairs(
         return Outlook(margin, variance, influence, information)
 
     def pick(state: tuple, inputs: tuple[Array, Array]) -> tuple[tuple, None]:
-        (points, chosen, uses), (place, anchors) = state, inputs
+        (points, chosen, uses, freshness), (place, anchors) = state, inputs
 
         def best_partners(_: Array, found: tuple) -> tuple:
             anchors, rows = found[1], jnp.arange(ANCHORS)
             seen, repeats = outlook(points, anchors), _repeats(chosen, anchors, size)
-            scores = jnp.where(repeats > 0, -repeats, score(seen))
-            partners = scores.argmax(1)
+            fresh = freshness[anchors, None] * freshness
+            scores = jnp.where(repeats > 0, -repeats, score(seen) * fresh)
+            partners = _places_of_best(scores)
             return anchors, partners, scores[rows, partners], seen.shrinkage[rows, partners]
 
         # The least used trajectory has a partner that it has not met, if any has.
-        anchors, blank = anchors.at[0].set(uses.argmin()), jnp.zeros(ANCHORS)
+        anchors, blank = anchors.at[0].set(_places_of_best(-uses)), jnp.zeros(ANCHORS)
         first, second, scores, shrinkage = jax.lax.fori_loop(
             0, PASSES, best_partners, (anchors, anchors, blank, blank)
         )
         best = scores.argmax()
         pair = jnp.stack([first[best], second[best]])
         points = _after(points, pair, shrinkage[best])
-        return (points, chosen.at[place].set(pair), uses.at[pair].add(1)), None
+        # The less noise decides a label, the more a pair with the same trajectory would echo it.
+        noise = softening(jnp.sum((whitened[pair[1]] - whitened[pair[0]]) ** 2))
+        freshness = freshness.at[pair].multiply(noise)
+        state = (points, chosen.at[place].set(pair), uses.at[pair].add(1))
+        return (*state, freshness / freshness.max()), None
 
     start = (
-        Points(whitened, whitened @ _root(_centred(targets) @ posterior.factor)),
+        Points(whitened, whitened @ _stakes(_centred(targets) @ posterior.factor)),
         jnp.concatenate([asked.astype(int), jnp.full((pairs, 2), -1)]),
         jnp.zeros(size, int).at[asked].add(1),
+        jnp.ones(size),
     )
     anchors = jax.random.randint(key, (pairs, ANCHORS), 0, size)
     return jax.lax.scan(pick, start, (len(asked) + jnp.arange(pairs), anchors))[0][1][len(asked) :]
 
 
+def softening(variance: Array) -> Array:
+    """MacKay's κ: for x ~ N(margin, variance), E σ(x) is about σ(κ · margin)."""
+    return jax.lax.rsqrt(1 + jnp.pi / 8 * variance)
+
+
 def expected_information(margin: Array, variance: Array) -> Array:
-    """E σ'(x) for x ~ N(margin, variance), by MacKay's probit approximation."""
-    softening = jax.lax.rsqrt(1 + jnp.pi / 8 * variance)
-    odds = jnp.exp(-jnp.abs(softening * margin))
-    return softening * odds / (1 + odds) ** 2
+    """E σ'(x) for x ~ N(margin, variance)."""
+    odds = jnp.exp(-jnp.abs(softening(variance) * margin))
+    return softening(variance) * odds / (1 + odds) ** 2
+
+
+def _places_of_best(scores: Array) -> Int[Array, "*batch"]:
+    """`argmax` over the last axis, which on CPU is ten times slower than these two passes."""
+    best = scores == scores.max(-1, keepdims=True)
+    return jnp.max(jnp.where(best, jnp.arange(scores.shape[-1]), 0), -1)
 
 
 def _centred(features: Float[Array, "M *H d"]) -> Float[Array, "M D"]:
     return (features - features.mean(0)).reshape(len(features), -1)
 
 
-def _root(goals: Float[Array, "K D"]) -> Float[Array, "D R"]:
-    """A matrix of at most D columns, whose product with its own transpose is goalsᵀ goals."""
-    if len(goals) <= goals.shape[1]:
-        return goals.T
-    values, vectors = jnp.linalg.eigh(goals.T @ goals)
-    return vectors * safe_sqrt(values)
+@one_at_a_time
+def _stakes(targets: Float[Array, "K D"]) -> Float[Array, "D D"]:
+    """R, for which an error e in the whitened θ loses about ‖eᵀR‖² of value, up to a constant.
+
+    The loss is eᵀHe/2, where H is the rate at which the best option's features move with θ. The
+    plausible options therefore have covariance H², and R is its fourth root.
+    """
+    values, vectors = jnp.linalg.eigh(targets.T @ targets)
+    return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
 
 
 def _distances(points: Float[Array, "M D"], anchors: Int[Array, "A"]) -> Float[Array, "A M"]:

@@ -87,5 +87,5 @@ def _belief(features: Array, differences: ArrayLike | None, labels: ArrayLike | 
 
 
 def target_gain(outlook: Outlook) -> Float[Array, "*pairs"]:
-    """How much a pair's label lowers the summed variance of the targets' values."""
+    """How much a label lowers the value that is lost by choosing the wrong target."""
     return outlook.shrinkage * outlook.influence

@@ -94,7 +94,7 @@ def play(
     pairs: int,
     per_step: bool,
 ) -> tuple[Policies, Trajectory]:
-    """A choice's policies, and the episodes. The first episodes are one of each policy, in order."""
+    """A choice's policies, and their episodes, which begin with one of each policy in order."""
     if isinstance(choice, Design):
         policies = unpaired(choice)[0]
         return policies, run_policies(key, environment, model, policies)
