@@ -203,7 +203,10 @@ def bandit(key, stay=1.0):
 
 
 def both_arms(key, knowledge, pairs):
-    return rj.Design(rj.OptimalFor(jnp.tile(jnp.eye(2), (pairs, 1, 1))), knowledge.model)
+    """By way of a large batched factorisation, of which one on every core would never end."""
+    scales = 1 + jax.random.uniform(key, (pairs, 8, 1, 1))
+    rewards = jnp.linalg.cholesky(scales * jnp.eye(64)).sum(1)[:, :2, :2]
+    return rj.Design(rj.OptimalFor(rewards), knowledge.model)
 
 
 def test_own_tasks_and_methods_run_and_failures_are_flagged_and_counted(capsys):

@@ -106,6 +106,6 @@ def _config(sections: dict[str, dict[str, Any]]) -> Config:
         options={
             name: value
             for name, value in sections["options"].items()
-            if read is None or name in read
+            if name in read or not isinstance(config.method, str)
         },
     ).checked()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,6 +24,8 @@ LOOP_WIDTH = 256
 # An accelerator's code is first compiled this wide, to learn how much memory a seed takes.
 PROBE_WIDTH = 64
 VECTOR_WIDTH = 16_384
+# Such a call waits for XLA's thread pool from inside it, so one in every thread waits for ever.
+BATCHED_LAPACK = re.compile(r"custom_call @lapack_.* : \(tensor<(\d+x){3}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +36,7 @@ class Program:
     above: tuple["Program", ...]
     output: Any
     compiled: Any = None
+    needs_spare_threads: bool = False
 
     @property
     def bytes_passed(self) -> int:
@@ -98,7 +102,8 @@ class Engine:
         while needed > memory and self.width > 1:
             program, needed = self._compile(max(1, self.width * memory // needed))
         self._require(program, needed, "about")
-        self.workers = min(self.machine.workers, memory // needed)
+        spare = any(program.needs_spare_threads for program in self.programs.values())
+        self.workers = max(1, min(self.machine.workers // (2 if spare else 1), memory // needed))
 
     def _compile(self, width: int) -> tuple[Program, int]:
         """Compile everything at this width. Gives the program that needs most memory, and that."""
@@ -121,6 +126,7 @@ class Engine:
                 leaves = map(batch, jax.tree.leaves(program.output))
                 outputs[program] = jax.tree.unflatten(lowered.out_tree, leaves)
                 compiling[program] = pool.submit(in_this_precision(lowered.compile))
+                program.needs_spare_threads = bool(BATCHED_LAPACK.search(lowered.as_text()))
             for program, future in compiling.items():
                 program.compiled = future.result()
         finally:

@@ -40,11 +40,9 @@ def plain_value(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-def declared_options(method: Any) -> dict[str, float] | None:
-    """The options that a method reads, or None for a bare function, which may read any."""
-    if isinstance(method, str):
-        return dict(METHODS[method].options) if method in METHODS else {}
-    return dict(method.options) if isinstance(method, Method) else None
+def declared_options(method: Any) -> dict[str, float]:
+    method = METHODS.get(method) if isinstance(method, str) else method
+    return dict(method.options) if isinstance(method, Method) else {}
 
 
 class Vocabulary:
@@ -54,15 +52,15 @@ class Vocabulary:
         for method in methods:
             if not is_object(method):
                 checks.choice("method", method, METHOD_NAMES)
-        options = [declared_options(method) for method in methods]
-        self.any_option = None in options
+        # The user's own method may read an option that it does not declare.
+        self.any_option = any(map(is_object, methods))
         first, *others = map(_task_settings, tasks)
         shared = {name: first[name] for name in first if all(name in each for each in others)}
         sections = {
             "env": {"name": "", **shared},
             "config": _defaults(Config),
             "teacher": _defaults(Teacher),
-            "options": {name: 0.0 for each in options for name in each or {}},
+            "options": {name: 0.0 for method in methods for name in declared_options(method)},
         }
         del sections["config"]["options"]
         self.defaults = {
