@@ -1,6 +1,7 @@
 """Argument checks. Shapes are always checked; values are checked when they are concrete."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +13,8 @@ from jaxtyping import Array
 
 # Wide enough for float32 rounding over a long row, and far below any real mistake.
 SUM_TOLERANCE = 1e-4
+# The most numbers that one stage may keep: 8 GB in float32.
+MAX_NUMBERS = 2 * 10**9
 
 
 def is_traced(value: Any) -> bool:
@@ -82,6 +85,15 @@ def count(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> in
     if int(value) > most:
         raise ValueError(f"{name} is {value:,}, above the limit of {most:,}")
     return int(value)
+
+
+def storage(what: str, *sizes: int) -> None:
+    """Refuse work that would keep too large an array, before any of it is done."""
+    if (total := math.prod(sizes)) > MAX_NUMBERS:
+        raise ValueError(
+            f"{what} would take {4 * total / 1e9:,.0f} GB, above the limit of "
+            f"{4 * MAX_NUMBERS / 1e9:.0f} GB"
+        )
 
 
 def shape(name: str, array: Any, allowed: dict[str, tuple[int | None, ...]]) -> None:

@@ -77,7 +77,9 @@ def run_policies(
             policy = runnable_plan(environment, model, policy.theta)
         return follow(roll, key, environment, policy)
 
-    keys = numbered_keys(key, len(jax.tree.leaves(policies)[0]))
+    count = len(jax.tree.leaves(policies)[0])
+    checks.storage(f"{count:,} rollouts", count, environment.horizon, environment.dimension + 4)
+    keys = numbered_keys(key, count)
     tables = isinstance(policies, OptimalFor | TabularPolicy)
     return chunked_map(run, (keys, policies), elements_each=table_size(model) if tables else 1)
 

@@ -12,8 +12,9 @@ from jaxtyping import Array, Key, PRNGKeyArray
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
-# Batched work is cut into chunks of about this many numbers (16 MB for each float32 array).
-CHUNK_ELEMENTS = 2**22
+# Batched work is cut into chunks of about this many numbers, 1 MB for each float32 array. A `vmap`
+# over seeds multiplies that, unseen from here.
+CHUNK_ELEMENTS = 2**18
 
 RECORDS: dict[str, type] = {}
 

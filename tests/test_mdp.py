@@ -176,6 +176,9 @@ def test_other_bad_input_is_refused():
         r"theta\[1\] is nan": lambda: rj.plan(mdp, [1, np.nan, 0]),
         "temperature is -1": lambda: rj.plan(mdp, [1, 2, 3], temperature=-1),
         "policy.probabilities has shape": lambda: rj.value(mdp, [1, 2, 3], rj.TabularPolicy(P)),
+        "above the limit of 8 GB": lambda: rj.rollout(
+            KEY, mdp, rj.uniform_policy(mdp), episodes=10**9
+        ),
         "key must be made by": lambda: rj.explore(0, mdp, episodes=1),
         "not Task": lambda: rj.plan(rj.Task(mdp, np.ones(3)), np.ones(3)),
     }

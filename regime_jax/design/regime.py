@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
     rewards: Float[Array, "P D"]
     features: Float[Array, "P D"]
-    last_used: Int[Array, "P"]
+    last_used: Float[Array, "P"]
 
 
 def select_pairs(
@@ -122,7 +122,7 @@ def _select(
             along = found.features @ gain
             return (
                 distances - (along[:, None] - along) ** 2,
-                last_used.at[pair].set(index),
+                last_used.at[pair].set(index.astype(last_used.dtype)),
                 factor,
                 (rewards.at[index].set(found.rewards[pair]), differences.at[index].set(difference)),
             )
@@ -134,7 +134,9 @@ def _select(
     # The zero reward's policy, the uniform one, fills the places until better ones are found.
     uniform = optimal_features(model, jnp.zeros(shape)).ravel()
     kept = 64 + 2 * max(starts, 32)
-    found = Found(jnp.zeros((kept, size)), jnp.tile(uniform, (kept, 1)), jnp.full(kept, -(2**30)))
+    found = Found(
+        jnp.zeros((kept, size)), jnp.tile(uniform, (kept, 1)), jnp.full(kept, -2.0 * MAX_PAIRS)
+    )
     chosen = (jnp.zeros((pairs, 2, size)), jnp.zeros((pairs, size)))
     start = (found, jnp.diag(initial_root(model, shape, ridge)), chosen)
     rewards, differences = jax.lax.scan(block, start, (times[:-1], times[1:]))[0][2]
@@ -164,12 +166,12 @@ def _search(
 
     noise = jax.random.normal(key, (starts, len(factor)), jnp.float32).astype(factor.dtype)
     rewards, features = (part[-1] for part in jax.lax.scan(improve, noise, length=PASSES)[1])
-    places = jnp.argsort(found.last_used)[: 2 * starts]
+    places = jax.lax.top_k(-found.last_used, 2 * starts)[1]
     return Found(
         found.rewards.at[places].set(rewards),
         found.features.at[places].set(features),
         # Older than any that was used, so that copies of a good policy are the first to go.
-        found.last_used.at[places].set(now - 2**29),
+        found.last_used.at[places].set((now - MAX_PAIRS).astype(found.last_used.dtype)),
     )
 
 

@@ -74,6 +74,8 @@ def explore(
     if not isinstance(mdp, Environment):
         raise ValueError(f"mdp must be an MDP or a simulator, not {type(mdp).__name__}")
     episodes = checks.count("episodes", episodes, most=MAX_EPISODES)
+    each = mdp.dimension if isinstance(mdp, MDP) else mdp.actions * basis_size(mdp)
+    checks.storage(f"{episodes:,} episodes", episodes, mdp.horizon, each + 4)
     paper = checks.choice("rule", "practical" if rule is None else rule, RULES) == "paper"
     beta = None if bonus is None else checks.scalar("bonus", bonus)
     penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)

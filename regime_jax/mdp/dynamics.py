@@ -29,7 +29,7 @@ def combine(weights: Float[Array, "r"], table: Float[Array, "r A S"]) -> Float[A
 
 
 def average(table: Float[Array, "r A S"], occupancy: Float[Array, "A S"]) -> Float[Array, "r"]:
-    return table.reshape(len(table), -1) @ occupancy.ravel()
+    return jnp.inner(occupancy.ravel(), table.reshape(len(table), -1))
 
 
 def cumulative(probabilities: Array, axis: int = -1) -> Array:
@@ -134,7 +134,7 @@ class LowRank:
         """The w for which the backed-up value is w·φ, up to a constant."""
         if self.repair is not None:
             values = values - at(self.repair.destination, step) @ values
-        return at(self.measures, step) @ values
+        return jnp.inner(values, at(self.measures, step))
 
     def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
         expected = combine(self.weights(step, values), at(basis, step))

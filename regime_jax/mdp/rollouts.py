@@ -112,6 +112,7 @@ def rollout(
     """Run a policy once, or `episodes` times along a leading axis."""
     if episodes is not None:
         episodes = checks.count("episodes", episodes)
+        checks.storage(f"{episodes:,} episodes", episodes, mdp.horizon, mdp.dimension + 4)
     return _rollout(checks.key(key), mdp, checked_policy(mdp, policy), episodes)
 
 
