@@ -36,6 +36,7 @@ class Workload:
     with_diagnostics: Solver
     peers: dict[str, Solver]
     exact: np.ndarray
+    numbers: int
 
 
 def well_conditioned() -> Workload:
@@ -88,6 +89,7 @@ def workload(fits: int, rows: int, features: int, *, spread: float = 1) -> Workl
         lambda: np.asarray(jax.block_until_ready(whole(loosest, *inputs)).theta),
         peers,
         exact,
+        differences.size,
     )
 
 
