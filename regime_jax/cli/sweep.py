@@ -86,9 +86,15 @@ def _join_cluster(
             )
     elif not distributed:
         return
-    jax.distributed.initialize(
-        coordinator, processes, process, coordinator_bind_address=coordinator
-    )
+    try:
+        jax.distributed.initialize(
+            coordinator, processes, process, coordinator_bind_address=coordinator
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"cannot find the other processes: {error} Launch it with srun or mpirun, or give "
+            "--coordinator, --processes and --process"
+        ) from None
 
 
 def plot(

@@ -1,7 +1,6 @@
 """Compiling each distinct shape once, at a batch width that fits in memory, and running a chunk."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from jaxtyping import Int
 from regime_jax.envs.loading import BUILT_IN
 from regime_jax.sweeps.cells import Recipe, blamed_on, draw_task
 from regime_jax.sweeps.devices import Machine, batched
+from regime_jax.sweeps.sizes import bytes_in_loops, bytes_of, readable
 from regime_jax.sweeps.spec import Spec
 from regime_jax.sweeps.steps import Step
 
@@ -41,8 +41,7 @@ class Program:
     @property
     def bytes_passed(self) -> int:
         """What one seed holds between the stages, up to this one."""
-        leaves = jax.tree.leaves([program.output for program in (*self.above, self)])
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        return bytes_of([program.output for program in (*self.above, self)])
 
 
 class Engine:
@@ -72,18 +71,19 @@ class Engine:
         shape = (step.stage, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
         if shape not in self.programs:
             with blamed_on(self.spec, step.cells[0]):
-                output = jax.eval_shape(step.stage, np.uint32(0), step.settings, *inputs[1:])
-            self.programs[shape] = Program(step, above, output)
-            self._require(self.programs[shape], self.programs[shape].bytes_passed, "at least")
+                trace = jax.make_jaxpr(step.stage, return_shape=True)
+                traced, output = trace(np.uint32(0), step.settings, *inputs[1:])
+            program = self.programs[shape] = Program(step, above, output)
+            self._require(program, max(program.bytes_passed, bytes_in_loops(traced)), "at least")
         self.bound[step] = self.programs[shape], settings
         for later in step.below:
             self._trace(later, (*above, self.programs[shape]))
 
     def _require(self, program: Program, needed: int, estimate: str) -> None:
         if needed > self.machine.memory:
-            free = _size(self.machine.memory)
+            free = readable(self.machine.memory)
             with blamed_on(self.spec, program.first.cells[0]):
-                raise MemoryError(f"it needs {estimate} {_size(needed)}, and {free} can be used")
+                raise MemoryError(f"it needs {estimate} {readable(needed)}, and {free} can be used")
 
     def compile(self) -> None:
         memory, passed = self.machine.memory, max(p.bytes_passed for p in self.programs.values())
@@ -176,7 +176,3 @@ def in_this_precision(function: Callable[[], Any]) -> Callable[[], Any]:
 def _power_of_two(limit: int) -> int:
     """The largest within the limit. Round widths let a later launch find this one's code."""
     return 1 << max(0, limit.bit_length() - 1)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
