@@ -6,12 +6,13 @@ from regime_jax.design.interface import Method
 from regime_jax.design.mutual_information import mutual_information
 from regime_jax.design.random_reward import random_reward
 from regime_jax.design.regime import regime
+from regime_jax.design.regime_pool import regime_pool
 from regime_jax.design.rpo_explore import rpo_explore
 from regime_jax.design.uniform import uniform
 
 METHODS: dict[str, Method] = {
     "regime": Method(regime, single_round=True, nested=True),
-    "regime-pool": Method(adaptive, single_round=True),
+    "regime-pool": Method(regime_pool, single_round=True),
     "adaptive": Method(adaptive, rounds=8),
     "uniform": Method(uniform, single_round=True, nested=True),
     "random-reward": Method(random_reward, single_round=True, nested=True),

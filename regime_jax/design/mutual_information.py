@@ -22,8 +22,8 @@ def mutual_information(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> P
     posterior = knowledge.posterior
 
     def pick(features: Float[Array, "M *H d"]) -> Int[Array, "N 2"]:
-        none = jnp.zeros((0, 2), int)
-        return greedy_pairs(for_pairs, features, posterior, features[:1], none, pairs, label_gain)
+        stakes, asked = jnp.zeros((posterior.theta.size, 0)), jnp.zeros((0, 2), int)
+        return greedy_pairs(for_pairs, features, posterior, stakes, asked, pairs, label_gain)
 
     policies, runs = pool_shape(knowledge.pool or EPISODES, RUNS)
     return Pool(OptimalFor(posterior.sample(for_pool, policies)), pick, runs)

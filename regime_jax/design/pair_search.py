@@ -7,15 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.batching import one_at_a_time
-from regime_jax.linalg import safe_divide, safe_sqrt
+from regime_jax.linalg import safe_sqrt
 from regime_jax.reward import Posterior
 from regime_jax.tracing import kernel
 
 ANCHORS = 8
 PASSES = 2
-# Directions in which no target differs keep this share of the largest eigenvalue.
-FLOOR = 1e-9
 
 
 class Outlook(NamedTuple):
@@ -24,7 +21,7 @@ class Outlook(NamedTuple):
     Attributes:
         margin: its posterior mean.
         variance: its variance once the pairs that are already picked have their labels.
-        influence: its squared covariances with θ at that time, weighted by `_stakes`.
+        influence: its squared covariances with θ at that time, weighted by the stakes.
         information: the label's expected Fisher information about it.
     """
 
@@ -51,15 +48,18 @@ def greedy_pairs(
     key: PRNGKeyArray,
     features: Float[Array, "M *H d"],
     posterior: Posterior,
-    targets: Float[Array, "K *H d"],
+    stakes: Float[Array, "D R"],
     asked: Int[Array, "n 2"],
     pairs: int,
     score: Callable[[Outlook], Array],
 ) -> Int[Array, "pairs 2"]:
-    """One pair after another, each with the highest score, which must not be negative."""
-    features, posterior, targets = jax.lax.stop_gradient((features, posterior, targets))
-    size, centred = len(features), _centred(features)
-    returns, whitened = centred @ posterior.theta.ravel(), centred @ posterior.factor
+    """One pair after another, each with the highest score, which must not be negative.
+
+    The columns of `stakes` are the directions of the whitened θ that matter, scaled by how much.
+    """
+    features, posterior, stakes = jax.lax.stop_gradient((features, posterior, stakes))
+    size, flat = len(features), centred(features)
+    returns, whitened = flat @ posterior.theta.ravel(), flat @ posterior.factor
 
     def outlook(points: Points, anchors: Int[Array, "A"]) -> Outlook:
         margin = returns - returns[anchors, None]
@@ -93,7 +93,7 @@ def greedy_pairs(
         return (*state, freshness / freshness.max()), None
 
     start = (
-        Points(whitened, whitened @ _stakes(_centred(targets) @ posterior.factor)),
+        Points(whitened, whitened @ stakes),
         jnp.concatenate([asked.astype(int), jnp.full((pairs, 2), -1)]),
         jnp.zeros(size, int).at[asked].add(1),
         jnp.ones(size),
@@ -119,19 +119,8 @@ def _places_of_best(scores: Array) -> Int[Array, "*batch"]:
     return jnp.max(jnp.where(best, jnp.arange(scores.shape[-1]), 0), -1)
 
 
-def _centred(features: Float[Array, "M *H d"]) -> Float[Array, "M D"]:
+def centred(features: Float[Array, "M *H d"]) -> Float[Array, "M D"]:
     return (features - features.mean(0)).reshape(len(features), -1)
-
-
-@one_at_a_time
-def _stakes(targets: Float[Array, "K D"]) -> Float[Array, "D D"]:
-    """R, for which an error e in the whitened θ loses about ‖eᵀR‖² of value, up to a constant.
-
-    The loss is eᵀHe/2, where H is the rate at which the best option's features move with θ. The
-    plausible options therefore have covariance H², and R is its fourth root.
-    """
-    values, vectors = jnp.linalg.eigh(targets.T @ targets)
-    return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
 
 
 def _distances(points: Float[Array, "M D"], anchors: Int[Array, "A"]) -> Float[Array, "A M"]:

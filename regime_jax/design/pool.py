@@ -1,17 +1,24 @@
 """Choosing pairs among trajectories that have already happened. It needs no MDP.
 
-Each pair is the one whose label would most reduce the posterior variance of the value differences
-between some targets. A label counts for its expected Fisher information, so a foregone conclusion
-is not asked. The search scores a few anchors against the whole pool, never the pool against itself.
+Each pair is the one whose label would most reduce the value that is lost by choosing the wrong one
+of some targets. A label counts for its expected Fisher information, so a foregone conclusion is not
+asked.
 """
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax import checks, reward
-from regime_jax.design.pair_search import Outlook, greedy_pairs
+from regime_jax.batching import one_at_a_time
+from regime_jax.design.pair_search import Outlook, centred, greedy_pairs
 from regime_jax.design.regime import MAX_PAIRS
+from regime_jax.linalg import safe_divide
 from regime_jax.reward import Posterior
+from regime_jax.tracing import kernel
+
+# Directions in which no target differs keep this share of the largest variance.
+FLOOR = 1e-9
 
 
 def pick_pairs(
@@ -56,7 +63,8 @@ def pick_pairs(
     elif labels is not None:
         raise ValueError("give either posterior, or differences and labels, but not both")
     check_posterior(posterior, {"the shape of one trajectory's features": shape})
-    return greedy_pairs(checks.key(key), features, posterior, targets, asked, pairs, target_gain)
+    stakes = stakes_of(targets, posterior)
+    return greedy_pairs(checks.key(key), features, posterior, stakes, asked, pairs, target_gain)
 
 
 def checked_features(
@@ -84,6 +92,23 @@ def _belief(features: Array, differences: ArrayLike | None, labels: ArrayLike | 
     differences = checks.finite("differences", differences)
     checks.shape("differences", differences, {"[N, *shape of θ]": (None, *features.shape[1:])})
     return reward.posterior(differences, labels, scale=scale)
+
+
+@kernel()
+def stakes_of(targets: Float[Array, "K *H d"], posterior: Posterior) -> Float[Array, "D D"]:
+    """R, such that an error e in the whitened θ loses value in proportion to ‖eᵀR‖².
+
+    The loss is eᵀHe/2, where H is the rate at which the best option's features move with θ. The
+    plausible options therefore have the covariance H², and R is its fourth root.
+    """
+    whitened = jax.lax.stop_gradient(centred(targets) @ posterior.factor)
+    return _fourth_root(whitened.T @ whitened)
+
+
+@one_at_a_time
+def _fourth_root(covariance: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    values, vectors = jnp.linalg.eigh(covariance)
+    return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
 
 
 def target_gain(outlook: Outlook) -> Float[Array, "*pairs"]:

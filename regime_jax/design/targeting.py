@@ -1,0 +1,54 @@
+"""What `adaptive` and `regime-pool` share: the stakes of the final choice, and a pool's size."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from regime_jax.design.interface import Knowledge, OptimalFor, Pool, pool_shape
+from regime_jax.design.pair_search import greedy_pairs
+from regime_jax.design.pool import stakes_of, target_gain
+from regime_jax.planning.passes import optimal_features, table_size
+from regime_jax.tracing import chunked_map
+
+PLAUSIBLE = 128
+RUNS = 4
+# A round runs this many episodes for each pair that it picks, within these limits.
+EPISODES_PER_PAIR = 8
+FEWEST_EPISODES = 1024
+MOST_EPISODES = 8192
+
+
+def policy_stakes(key: PRNGKeyArray, knowledge: Knowledge) -> Float[Array, "D D"]:
+    """The stakes of choosing among the optimal policies of posterior samples."""
+    plausible = chunked_map(
+        functools.partial(optimal_features, knowledge.model),
+        knowledge.posterior.sample(key, PLAUSIBLE),
+        elements_each=table_size(knowledge.model),
+    )
+    return stakes_of(plausible, knowledge.posterior)
+
+
+def targeted_pool(
+    key: PRNGKeyArray,
+    knowledge: Knowledge,
+    pairs: int,
+    stakes: Float[Array, "D D"],
+    spread: Float[Array, "D D"],
+) -> Pool:
+    """Run the optimal policies of rewards `spread @ normal`, and pick pairs for the stakes."""
+    for_rewards, for_pairs = jax.random.split(key)
+    episodes = min(max(EPISODES_PER_PAIR * pairs, FEWEST_EPISODES), MOST_EPISODES)
+    policies, runs = pool_shape(knowledge.pool or episodes, RUNS)
+    rewards = jax.random.normal(for_rewards, (policies, len(spread))) @ spread.T
+    pick = functools.partial(
+        greedy_pairs,
+        for_pairs,
+        posterior=knowledge.posterior,
+        stakes=stakes,
+        asked=jnp.zeros((0, 2), int),
+        pairs=pairs,
+        score=target_gain,
+    )
+    return Pool(OptimalFor(rewards.reshape(policies, *knowledge.shape)), pick, runs)
