@@ -5,7 +5,6 @@ the environment nor the true reward: the pipeline runs the policies that it name
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -57,12 +56,6 @@ class Pool(NamedTuple):
     policies: Policy | OptimalFor
     pick: Callable[[Float[Array, "runs*M *H d"]], Int[Array, "N 2"]]
     runs: int = 1
-
-
-def pool_shape(episodes: int, runs: int) -> tuple[int, int]:
-    """Policies, and up to `runs` runs of each, that make exactly this many episodes."""
-    runs = math.gcd(episodes, runs)
-    return episodes // runs, runs
 
 
 class Chain(NamedTuple):

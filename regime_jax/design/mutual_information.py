@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, OptimalFor, Pool, pool_shape
+from regime_jax.design.interface import Knowledge, OptimalFor, Pool
 from regime_jax.design.pair_search import Outlook, expected_information, greedy_pairs, softening
 
 # As many episodes as `adaptive` runs in all.
-EPISODES = 8192
+POLICIES = 1024
 RUNS = 8
 
 
@@ -25,7 +25,7 @@ def mutual_information(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> P
         stakes, asked = jnp.zeros((posterior.theta.size, 0)), jnp.zeros((0, 2), int)
         return greedy_pairs(for_pairs, features, posterior, stakes, asked, pairs, label_gain)
 
-    policies, runs = pool_shape(knowledge.pool or EPISODES, RUNS)
+    policies, runs = (knowledge.pool, 1) if knowledge.pool else (POLICIES, RUNS)
     return Pool(OptimalFor(posterior.sample(for_pool, policies)), pick, runs)
 
 

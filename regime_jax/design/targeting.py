@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, OptimalFor, Pool, pool_shape
+from regime_jax.design.interface import Knowledge, OptimalFor, Pool
 from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
 from regime_jax.planning.passes import optimal_features, table_size
@@ -40,7 +40,7 @@ def targeted_pool(
     """Run the optimal policies of rewards `spread @ normal`, and pick pairs for the stakes."""
     for_rewards, for_pairs = jax.random.split(key)
     episodes = min(max(EPISODES_PER_PAIR * pairs, FEWEST_EPISODES), MOST_EPISODES)
-    policies, runs = pool_shape(knowledge.pool or episodes, RUNS)
+    policies, runs = (knowledge.pool, 1) if knowledge.pool else (episodes // RUNS, RUNS)
     rewards = jax.random.normal(for_rewards, (policies, len(spread))) @ spread.T
     pick = functools.partial(
         greedy_pairs,
