@@ -184,9 +184,9 @@ def test_a_run_too_large_for_memory_is_refused_with_its_size(tmp_path, compiled)
     huge = {"name": "random_linear", "states": 10**8, "dimension": 10**4}
     with pytest.raises(ValueError, match=r"too large for memory: it needs at least 24,000\.\d GB"):
         sweep(tmp_path, env=huge)
-    long = {"name": "garnet", "horizon": 1000, "dimension": 100}
+    long = {"name": "garnet", "horizon": 100, "dimension": 20}
     with pytest.raises(ValueError, match="too large for memory: it needs at least"):
-        sweep(tmp_path, env=long, grid={"labels": [10**6]})
+        rj.sweep(out=tmp_path, seeds=1, env=long, config={"labels": 10**5}, memory=0.5)
     assert not compiled
     assert not (tmp_path / "sweep.json").exists()
 
