@@ -1,0 +1,87 @@
+"""How many simulated labels each method needs. It prints the tables of docs/methods.md.
+
+Run `python -m benchmarks.labels FOLDER`. Finished runs are kept in the folder; delete a method's
+files there to run it again.
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+import pandas as pd
+
+from benchmarks import labels_report as report
+from benchmarks.labels_runs import BLOCK, LEARNED, PLAIN_POOL, STANDARD, TASKS, TEACHERS, rows
+
+# The fewest and most labels of each curve.
+RANGES = {
+    "adaptive": (16, 512),
+    "regime-pool": (32, 512),
+    "mutual-information": (16, 512),
+    "dps": (16, 1024),
+    "regime": (16, 2048),
+    "rpo-explore": (16, 2048),
+    "random-reward": (16, 2048),
+    "uniform": (16, 2048),
+    PLAIN_POOL: (16, 1024),
+}
+SINGLE_ROUND = ("regime", "rpo-explore", "random-reward", "uniform")
+BASELINES = ("mutual-information", "dps", PLAIN_POOL, *SINGLE_ROUND)
+# Imperfect teachers and learned dynamics are run at one budget, with the strongest methods.
+CONDITION_LABELS = 128
+CONDITION_METHODS = ("adaptive", "mutual-information", "dps", "regime")
+
+
+def doublings(fewest: int, most: int) -> tuple[int, ...]:
+    return tuple(fewest << times for times in range((most // fewest).bit_length()))
+
+
+def label_costs(folder: Path, seeds: int, figure: Path | None) -> list[pd.DataFrame]:
+    found = pd.concat(
+        rows(folder, STANDARD, task, method, doublings(*span), seeds)
+        for task in TASKS
+        for method, span in RANGES.items()
+    )
+    if figure is not None:
+        report.draw(found, figure)
+    ratios = {
+        "adaptive / best baseline": report.ratios(found, "adaptive", BASELINES),
+        "adaptive / best with no tuned pool": report.ratios(found, "adaptive", BASELINES[1:]),
+        "adaptive / uniform": report.ratios(found, "adaptive", BASELINES, "uniform"),
+        "regime-pool / best single round": report.ratios(found, "regime-pool", SINGLE_ROUND),
+    }
+    return [
+        pd.DataFrame(ratios).T.rename_axis("ratio of labels"),
+        report.cost_table(found, BASELINES),
+        report.stopping_table(found[found["method"] == "adaptive"]),
+    ]
+
+
+def other_conditions(folder: Path, seeds: int) -> pd.DataFrame:
+    found = pd.concat(
+        rows(folder, condition, task, method, (CONDITION_LABELS,), seeds)
+        for condition in (*TEACHERS, LEARNED)
+        for task in TASKS
+        for method in CONDITION_METHODS
+    )
+    return report.condition_table(found)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where runs and compiled code are kept")
+    parser.add_argument("--seeds", type=int, default=4 * BLOCK, help="for the curves")
+    parser.add_argument("--condition-seeds", type=int, default=BLOCK, help="for the teachers")
+    parser.add_argument("--figure", type=Path, help="draw the curves in this PNG or PDF")
+    given = parser.parse_args()
+    if any(seeds < 1 or seeds % BLOCK for seeds in (given.seeds, given.condition_seeds)):
+        parser.error(f"seeds come in blocks of {BLOCK}")
+    given.folder.mkdir(parents=True, exist_ok=True)
+    jax.config.update("jax_compilation_cache_dir", str(given.folder / "compiled"))
+    for table in label_costs(given.folder, given.seeds, given.figure):
+        print(report.markdown(table), end="\n\n", flush=True)
+    print(report.markdown(other_conditions(given.folder, given.condition_seeds)))
+
+
+if __name__ == "__main__":
+    main()
