@@ -6,8 +6,8 @@ import time
 
 import numba
 import numpy as np
-from rlberry_scool.agents.features import FeatureMap
 from rlberry.envs.finite_mdp import FiniteMDP
+from rlberry_scool.agents.features import FeatureMap
 from rlberry_scool.agents.linear import lsvi_ucb
 
 from benchmarks.numpy_peer import random_linear

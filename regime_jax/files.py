@@ -35,8 +35,12 @@ def read_arrays(path: str | os.PathLike[str], *only: str) -> dict[str, np.ndarra
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is not an .npz file, as numpy.savez writes")
         file.seek(0)
+        name, found = "its list of arrays", {}
         try:
             arrays = np.load(file, allow_pickle=False)
-            return {name: arrays[name] for name in arrays if name in only or not only}
+            for name in [name for name in arrays if name in only or not only]:
+                found[name] = arrays[name]
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"cannot read {path}: {error}") from None
+            hint = " Save text as numpy.array(names, dtype=str)." if "pickle" in str(error) else ""
+            raise ValueError(f"cannot read {name} in {path}: {error}.{hint}") from None
+        return found

@@ -9,7 +9,7 @@ from regime_jax.design.interface import Design, OptimalFor
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, TabularPolicy, basis_size
 from regime_jax.mdp.rollouts import Trajectory, follow, roller
-from regime_jax.mdp.simulator import Environment, Simulator
+from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
 from regime_jax.planning.exact import linear_plan, optimal_policy, policy_features
 from regime_jax.planning.passes import table_size
 from regime_jax.tracing import chunked_map, kernel, numbered_keys, record, take
@@ -35,8 +35,7 @@ def collect(key: PRNGKeyArray, mdp: Environment, design: Design) -> Queries:
 
 
 def _sizes(environment: Environment) -> dict[str, int]:
-    if not isinstance(environment, Environment):
-        raise ValueError(f"mdp must be an MDP or a simulator, not {type(environment).__name__}")
+    checked_environment(environment)
     sizes = {"H": environment.horizon, "A": environment.actions, "d": environment.dimension}
     if isinstance(environment, Simulator) or environment.sampled:
         return sizes | {"basis": basis_size(environment)}

@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import json
 import os
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +25,19 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         if node is None or type(node) in (bool, int, float, str):
             return node
         if isinstance(node, jax.Array | np.ndarray | np.generic):
+            if jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+                key = cast(jax.Array, node)
+                return {
+                    "key": encode(jax.random.key_data(key)),
+                    "kind": str(jax.random.key_impl(key)),
+                }
             if node.dtype == object:
                 raise ValueError("cannot save an array of Python objects")
             arrays[name := f"array_{len(arrays)}"] = np.asarray(node)
             return {"array": name}
         if callable(node) and not dataclasses.is_dataclass(node):
             raise ValueError("cannot save a function: of a simulator, save the learned model")
-        if RECORDS.get(type(node).__name__) is type(node):
+        if dataclasses.is_dataclass(node) and RECORDS.get(type(node).__name__) is type(node):
             fields = {
                 field.name: encode(getattr(node, field.name)) for field in dataclasses.fields(node)
             }
@@ -67,6 +73,8 @@ def load(path: str | os.PathLike[str]) -> Any:
             case {"array": name}:
                 array = arrays[name]
                 return jnp.asarray(array) if array.dtype.kind in "biuf" else array
+            case {"key": data, "kind": kind}:
+                return jax.random.wrap_key_data(decode(data), impl=kind)
             case {"record": name, "fields": fields}:
                 if name not in RECORDS:
                     raise ValueError(f"{path} holds a {name}: import the module that defines it")

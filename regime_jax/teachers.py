@@ -1,6 +1,6 @@
 """Simulated labellers, after B-Pref (Lee et al. 2021).
 
-A label is 1 if the second trajectory is preferred, 0 if the first, 0.5 for a tie and NaN if skipped.
+A label is 1 if the second trajectory is preferred, 0 if the first, 0.5 for a tie, NaN if skipped.
 """
 
 import jax

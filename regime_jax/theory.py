@@ -107,7 +107,7 @@ def model_accuracy(
 
     It is optimistic: Lemma 7 drops a factor N when it sums equation 16.
     """
-    return accuracy / (6 * horizon**2 * jnp.asarray(theta_bound, float) * feature_bound)
+    return jnp.asarray(accuracy, float) / (6 * horizon**2) / theta_bound / feature_bound
 
 
 def theorem_1(

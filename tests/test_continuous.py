@@ -1,9 +1,11 @@
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from numpy.testing import assert_allclose, assert_array_equal
 
 import regime_jax as rj
@@ -98,6 +100,43 @@ def test_a_pytree_state_can_be_saved_and_resumed(tmp_path):
     assert_array_equal(states.clock["steps"][:, -1], resumed.trajectories.active.sum(1))
     rebuilt = rj.model_from_trajectories(environment, states, resumed.trajectories.actions)
     assert_allclose(rebuilt.dynamics.measures, resumed.model.dynamics.measures, atol=1e-4)
+
+
+def slider(basis=lambda aim: jax.nn.softmax(-((8 * aim - jnp.arange(9)) ** 2))):
+    def step(key, state, action):
+        return jnp.clip(state + 0.2 * (action - 1) + 0.02 * jax.random.normal(key), 0, 1)
+
+    return rj.simulator(
+        jax.random.uniform,
+        step,
+        Partial(_slider_features, jnp.ones(2)),
+        actions=3,
+        horizon=6,
+        basis=lambda state, action: basis(state + 0.2 * (action - 1)),
+    )
+
+
+def _slider_features(units, state, action):
+    return units * jnp.array([state, action != 1])
+
+
+def test_a_features_units_do_not_matter():
+    values, environment = [], slider()
+    for units in np.array([[1.0, 1], [100, 1], [1e-3, 1000]]):
+        scaled = dataclasses.replace(environment, features=Partial(_slider_features, units))
+        task = rj.Task(scaled, np.array([1, -0.1]) / units)
+        model = rj.explore(KEY, scaled, episodes=300).model
+        values.append(simulated_value(task, rj.plan(model, task.theta))[0])
+    assert min(values) > 4.4
+
+
+def test_a_basis_that_gives_nan_does_not_pass():
+    broken = slider(basis=lambda aim: jnp.sqrt(0.8 - aim)[None])
+    with pytest.raises(ValueError, match="not finite"):
+        rj.explore(KEY, broken, episodes=50)
+    result = rj.run(KEY, rj.Task(broken, jnp.array([-1.0, 0])), rj.Config("uniform", 8, 50))
+    assert np.isnan(result.gap)
+    assert result.model_suspect
 
 
 def test_a_bad_simulator_is_refused():

@@ -47,7 +47,10 @@ def test_a_labeller_sees_what_happened_on_frozen_lake():
 
 @pytest.mark.parametrize(
     "features",
-    [np.eye(64).reshape(16, 4, 64), lambda state, action, reached: [1, reached == 15]],
+    [
+        np.eye(64).reshape(16, 4, 64),
+        lambda state, action, reached: [reached == 15, reached in (5, 7)],
+    ],
 )
 def test_the_users_features_keep_the_values(features):
     task = rj.envs.from_gymnasium("FrozenLake-v1", features=features)
@@ -61,6 +64,13 @@ def test_the_users_features_keep_the_values(features):
         (lambda: "CliffWalking-v1", {}, "a horizon is required"),
         (lambda: "Nowhere-v0", {}, "cannot make 'Nowhere-v0'"),
         (lambda: "FrozenLake-v1", {"features": np.ones((16, 1))}, "not linear in features"),
+        (
+            lambda: gymnasium.wrappers.TransformReward(
+                gymnasium.make("FrozenLake8x8-v1"), lambda r: 10 * r
+            ),
+            {},
+            "omits part.*reward 10",
+        ),
         (lambda: gymnasium.make("Taxi-v4", fickle_passenger=True), {}, "omits part.*simulator"),
         (
             lambda: gymnasium.wrappers.StickyAction(gymnasium.make("Taxi-v4"), 0.2),
@@ -72,6 +82,14 @@ def test_the_users_features_keep_the_values(features):
 def test_what_a_table_cannot_describe_is_refused(make, settings, message):
     with pytest.raises(ValueError, match=message):
         rj.envs.from_gymnasium(make(), **settings)
+
+
+def test_the_shortest_time_limit_is_the_horizon():
+    lake = gymnasium.make("FrozenLake-v1")
+    for inner, horizon in ((lake, 100), (lake.unwrapped, 500)):
+        assert (
+            rj.envs.from_gymnasium(gymnasium.wrappers.TimeLimit(inner, 500)).mdp.horizon == horizon
+        )
 
 
 def test_the_built_in_tasks_are_as_defined():

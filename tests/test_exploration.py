@@ -110,6 +110,17 @@ def test_fifty_episodes_saved_and_fifty_more_are_a_hundred(make, tmp_path):
         assert_allclose(ours, theirs, atol=1e-5)
 
 
+def test_mixing_the_features_does_not_hinder_exploration():
+    river = rj.envs.river_swim(horizon=12).mdp
+    mixing = np.random.default_rng(4).normal(size=(12, 12))
+    measures = np.linalg.solve(mixing, np.reshape(river.transitions, (12, 6)))
+    mdp = rj.linear_mdp(mixing.reshape(6, 2, 12), measures, river.initial, 12)
+    goals = np.linalg.inv(mixing).T
+    for seed in range(4):
+        model = rj.explore(jax.random.key(seed), mdp, episodes=300).model
+        assert max(rj.gap(mdp, theta, rj.plan(model, theta)) for theta in goals) < 0.1
+
+
 def test_resuming_on_another_mdp_or_with_other_settings_is_refused():
     half = rj.explore(KEY, linear_mdp(), episodes=50)
     for mdp, settings in [

@@ -40,6 +40,22 @@ def ridge_model_value(features, ridge):
     return rj.value(model, np.arange(4), rj.plan(model, np.arange(4), temperature=0.5))
 
 
+def explored_value(features, kind):
+    table = PHI @ MU
+    mdp = kind(features, MU, START, 3) if kind is rj.linear_mdp else kind(table, features, START, 3)
+    # A bonus of 0 keeps the episodes from changing under a nudge.
+    model = rj.explore(KEY, mdp, episodes=30, bonus=0).model
+    return rj.value(model, np.arange(4), rj.plan(model, np.arange(4), temperature=0.5))
+
+
+def explored_linear(features):
+    return explored_value(features, rj.linear_mdp)
+
+
+def explored_tabular(features):
+    return explored_value(features, rj.tabular_mdp)
+
+
 def information(weights, features):
     return rj.information(tabular(features=features), rj.LogLinearPolicy(weights), per_step=True)
 
@@ -56,6 +72,8 @@ CASES = {
     policy_features: (WEIGHTS, FEATURES, TRANSITIONS),
     linear_value: (PHI, MU),
     ridge_model_value: (PHI, 0.3),
+    explored_linear: (PHI,),
+    explored_tabular: (PHI,),
     information: (PAIRS, FEATURES),
     learned_value: (FEATURES[..., :2], THETA, 0.7, 0.5),
 }

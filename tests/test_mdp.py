@@ -103,6 +103,7 @@ def test_rollouts_follow_the_occupancies(form):
 def test_nothing_accrues_after_the_end():
     # Action 0 moves along a chain whose third state is terminal; action 1 stays.
     transitions = np.stack([np.roll(np.eye(3), 1, 1), np.eye(3)], 1)
+    transitions[2] = 0
     mdp = rj.tabular_mdp(transitions, np.ones((3, 2, 1)), [1, 0, 0], 5, terminal=[0, 0, 1])
     tables = np.broadcast_to(np.eye(2)[None, :, None, None], (1, 2, 5, 3, 2))
     queries = rj.collect(KEY, mdp, rj.Design(rj.TabularPolicy(jnp.asarray(tables)), mdp))

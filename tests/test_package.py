@@ -12,7 +12,7 @@ import sys, jax
 before = dict(jax.config.values)
 import regime_jax as rj
 for name in rj.__all__:
-    if name not in ("plots", "study", "sweep"):
+    if name not in ("plots", "study", "sweep", "sweeps"):
         getattr(rj, name)
 print({name: jax.config.values[name] for name in before} == before)
 print(jax._src.xla_bridge.backends_are_initialized())

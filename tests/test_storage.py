@@ -15,6 +15,8 @@ KEY = jax.random.key(0)
 def test_what_is_saved_comes_back_whole(tmp_path):
     task = rj.envs.gridworld(KEY)
     saved = {"task": task, "policies": [rj.plan(task.mdp, task.theta), rj.uniform_policy(task.mdp)]}
+    rj.save(tmp_path / "key", KEY)
+    assert rj.load(tmp_path / "key") == KEY
     rj.save(tmp_path / "all", saved)
     loaded = rj.load(tmp_path / "all")
     assert jax.tree.structure(loaded) == jax.tree.structure(saved)

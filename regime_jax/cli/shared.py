@@ -30,7 +30,7 @@ def reuse_compiled_code() -> None:
     """Keep compiled code on disk between launches, unless the user has set a place for it."""
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "regime_jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

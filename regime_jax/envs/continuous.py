@@ -1,6 +1,5 @@
 """Tasks with continuous states. Each carries a finite model on which policies are scored."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -96,9 +95,6 @@ def _puddle_world(key: PRNGKeyArray, puddles: int, tiles: int, horizon: int) -> 
     )
     features = Partial(_nearness, places)
     cover = Partial(_tiles, jnp.linspace(0, 1, tiles))
-    environment = simulator(
-        _start, _drift, features, actions=len(HEADINGS), horizon=horizon, basis=cover
-    )
     nodes = jnp.asarray(_square(np.linspace(0, 1, GRID_NODES)), float)
     gusts = GUST * jnp.asarray(_square(np.array([-1.0, 1.0])), float)
     landings = _tabulate(_aim, nodes, len(HEADINGS))[:, :, None] + gusts
@@ -106,15 +102,21 @@ def _puddle_world(key: PRNGKeyArray, puddles: int, tiles: int, horizon: int) -> 
     initial = jnp.prod(
         jnp.clip((0.3 - nodes) * (GRID_NODES - 1) + 0.5, 0, 1) / (1 + (nodes == 0)), 1
     )
-    basis = jax.vmap(environment.basis_at)(nodes)
-    grid = sparse_mdp(
-        corners, shares / len(gusts), basis[..., : puddles + 2], initial / initial.sum(), horizon
+    table = _tabulate(features, nodes, len(HEADINGS))
+    environment = simulator(
+        _start,
+        _drift,
+        features,
+        actions=len(HEADINGS),
+        horizon=horizon,
+        basis=cover,
+        exact=sparse_mdp(corners, shares / len(gusts), table, initial / initial.sum(), horizon),
+        exact_states=nodes,
     )
-    exact = dataclasses.replace(grid, basis_table=basis.T[None])
     costs = jax.random.uniform(keys[2], (puddles,), minval=0.2, maxval=1)
     theta = jnp.concatenate([jnp.array([0.5]), -costs, jnp.array([-0.05])])
     names = ("goal", *(f"puddle {number + 1}" for number in range(puddles)), "moving")
-    return Task(dataclasses.replace(environment, exact=exact), theta, names, tuple(HEADINGS))
+    return Task(environment, theta, names, tuple(HEADINGS))
 
 
 def _start(key: PRNGKeyArray) -> Float[Array, "2"]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -16,7 +16,8 @@ USE_A_SIMULATOR = (
     "`regime study new`, which needs no table."
 )
 # Steps on which the table is compared with what the environment really does.
-CHECKED_STEPS = 5000
+CHECKED_STEPS = 4000
+STEPS_FOR_EACH_REWARD = 50
 
 
 class Table(NamedTuple):
@@ -51,12 +52,15 @@ def from_gymnasium(
     name = spec.id if spec else type(core).__name__
     if not hasattr(core, "P") or not hasattr(core, "initial_state_distrib"):
         raise ValueError(f"{name} has no transition table. {USE_A_SIMULATOR}")
-    horizon = horizon if horizon is not None else spec and spec.max_episode_steps
+    horizon = _time_limit(environment) if horizon is None else horizon
     if horizon is None:
         raise ValueError(f"{name} has no time limit, so a horizon is required")
     table = _read(core.P, core.observation_space.n, core.action_space.n)
-    _check_against_steps(name, environment, table)
-    vectors, theta, names = _indicators(table) if features is None else _linear(table, features)
+    live = _reachable(table, core.initial_state_distrib)
+    _check_against_steps(name, environment, table, live)
+    vectors, theta, names = (
+        _indicators(table) if features is None else _linear(table, features, live)
+    )
     possible = table.probabilities[..., None] > 0
     per_outcome = bool(np.any(possible & (vectors != vectors[:, :, :1])))
     end = len(table.successors)
@@ -103,28 +107,58 @@ def _read(listing: Any, states: int, actions: int) -> Table:
     return Table(probabilities, successors.astype(int), rewards, ends.astype(bool))
 
 
-def _check_against_steps(name: str, environment: Any, table: Table) -> None:
+def _time_limit(environment: Any) -> int | None:
+    """The shortest limit among the wrappers. The spec gives only the outermost."""
+    limits = []
+    while environment is not environment.unwrapped:
+        if limit := vars(environment).get("_max_episode_steps"):
+            limits.append(limit)
+        environment = environment.env
+    return min(limits, default=None)
+
+
+def _reachable(table: Table, initial: np.ndarray) -> np.ndarray:
+    """The states in which an action can be taken. The other rows of a table are often junk."""
+    live = frontier = initial > 0
+    while frontier.any():
+        frontier = np.isin(np.arange(len(live)), table.successors[frontier][~table.ends[frontier]])
+        frontier, live = frontier & ~live, frontier | live
+    return live
+
+
+def _check_against_steps(name: str, environment: Any, table: Table, live: np.ndarray) -> None:
     """Refuse an environment that does things that its table omits, as wrappers can."""
-    refusal = f"{name}'s table omits part of its dynamics: {{}}. {USE_A_SIMULATOR}"
-    # Random actions almost never get far enough to meet this one.
-    if getattr(environment.unwrapped, "fickle_passenger", False):
-        raise ValueError(refusal.format("a fickle passenger changes destination"))
-    # A copy, so that the user's environment keeps its state and its random stream.
-    trial = copy.deepcopy(environment)
-    trial.unwrapped.render_mode = None
-    state, _ = trial.reset(seed=0)
-    for action in (
-        np.random.default_rng(0).integers(table.ends.shape[1], size=CHECKED_STEPS).tolist()
-    ):
+
+    def refuse(reason: str) -> NoReturn:
+        raise ValueError(f"{name}'s table omits part of its dynamics: {reason}. {USE_A_SIMULATOR}")
+
+    def step(state: Any, action: int) -> Any:
         reached, reward, ended, cut, _ = trial.step(action)
-        if np.ndim(state) or not np.any(
+        if not isinstance(state, int | np.integer) or not np.any(
             (table.successors[state, action] == reached)
             & (np.abs(table.rewards[state, action] - reward) <= 1e-6 * abs(reward))
             & (table.ends[state, action] == ended)
         ):
-            step = f"action {action} in state {state} gave state {reached} and reward {reward}"
-            raise ValueError(refusal.format(step))
-        state = trial.reset()[0] if ended or cut else reached
+            refuse(f"action {action} in state {state} gave state {reached} and reward {reward}")
+        return trial.reset()[0] if ended or cut else reached
+
+    # Random actions almost never get far enough to meet this one.
+    if getattr(environment.unwrapped, "fickle_passenger", False):
+        refuse("a fickle passenger changes destination")
+    # A copy, so that the user's environment keeps its state and its random stream.
+    trial, generator = copy.deepcopy(environment), np.random.default_rng(0)
+    trial.unwrapped.render_mode = None
+    state, _ = trial.reset(seed=0)
+    for action in generator.integers(table.ends.shape[1], size=CHECKED_STEPS).tolist():
+        state = step(state, action)
+    if not hasattr(trial.unwrapped, "s"):
+        return
+    # Nor do they meet a rare reward, so the environment is put in the states that give each.
+    for level in np.unique(table.rewards[live])[: CHECKED_STEPS // STEPS_FOR_EACH_REWARD]:
+        pairs = np.argwhere(live[:, None] & (table.rewards == level).any(-1))
+        for state, action in generator.choice(pairs, STEPS_FOR_EACH_REWARD).tolist():
+            trial.unwrapped.s = state
+            step(state, action)
 
 
 def _indicators(table: Table) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
@@ -136,7 +170,7 @@ def _indicators(table: Table) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     )
 
 
-def _linear(table: Table, features: Any) -> tuple[np.ndarray, np.ndarray, None]:
+def _linear(table: Table, features: Any, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
     """Each outcome's features, and the θ that gives its reward."""
     states, actions, _ = size = table.successors.shape
     origins, choices, _ = np.indices(size)
@@ -159,7 +193,7 @@ def _linear(table: Table, features: Any) -> tuple[np.ndarray, np.ndarray, None]:
     # Features of (s, a) alone can still give the expected reward of a random outcome.
     means = np.einsum("saw,sawd->sad", table.probabilities, vectors)
     expected = np.sum(table.probabilities * table.rewards, -1)
-    for inputs, rewards in ((vectors, table.rewards), (means, expected)):
+    for inputs, rewards in ((vectors[live], table.rewards[live]), (means[live], expected[live])):
         theta = np.linalg.lstsq(inputs.reshape(rewards.size, -1), rewards.ravel())[0]
         miss = np.abs(inputs @ theta - rewards).max()
         if miss <= tolerance:

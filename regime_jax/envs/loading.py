@@ -30,7 +30,7 @@ BUILT_IN: dict[str, Callable[..., Task]] = {
 
 ARRAYS = (
     *("transitions", "successors", "probabilities", "measures", "features", "initial", "horizon"),
-    *("theta", "terminal", "feature_names"),
+    *("theta", "terminal", "per_outcome", "feature_names"),
 )
 
 
@@ -59,8 +59,8 @@ def from_npz(
     """A task from a file whose arrays are named as the constructors' arguments, plus `theta`.
 
     It holds `features`, `initial`, `horizon`, `theta`, and one of: `transitions`; `successors`
-    (with `probabilities`, unless each pair has one successor); `measures`. `terminal` and
-    `feature_names` are optional. Without `needs_theta`, a missing θ is taken as zero.
+    (with `probabilities`, unless each pair has one successor); `measures`. `terminal`,
+    `per_outcome` and `feature_names` are optional. Without `needs_theta`, a missing θ is zero.
     """
     arrays = read_arrays(path)
 
@@ -77,7 +77,10 @@ def from_npz(
         stored = array("horizon")
         whole = stored.size == 1 and stored.dtype.kind in "iuf" and stored.item() % 1 == 0
         horizon = checks.count("horizon", int(stored.item()) if whole else stored.tolist())
-    common, terminal = (array("features"), array("initial"), horizon), arrays.get("terminal")
+    common = array("features"), array("initial"), horizon
+    extras: dict[str, Any] = {
+        name: arrays[name] for name in ("terminal", "per_outcome") if name in arrays
+    }
     kinds = [name for name in ("transitions", "successors", "measures") if name in arrays]
     if len(kinds) != 1:
         raise ValueError(
@@ -85,16 +88,16 @@ def from_npz(
             f"It has: {', '.join(arrays)}"
         )
     if kinds == ["transitions"]:
-        mdp = tabular_mdp(arrays["transitions"], *common, terminal=terminal)
+        mdp = tabular_mdp(arrays["transitions"], *common, **extras)
     elif kinds == ["measures"]:
-        if terminal is not None:
-            raise ValueError(f"{path} has 'terminal', which a linear MDP cannot have")
+        if extras:
+            raise ValueError(f"{path} has {min(extras)!r}, which a linear MDP cannot have")
         mdp = linear_mdp(common[0], arrays["measures"], *common[1:])
     elif arrays["successors"].ndim == 2:
         lists = arrays["successors"][..., None]
-        mdp = sparse_mdp(lists, np.ones(lists.shape), *common, terminal=terminal)
+        mdp = sparse_mdp(lists, np.ones(lists.shape), *common, **extras)
     else:
-        mdp = sparse_mdp(arrays["successors"], array("probabilities"), *common, terminal=terminal)
+        mdp = sparse_mdp(arrays["successors"], array("probabilities"), *common, **extras)
     theta = array("theta") if needs_theta else arrays.get("theta", np.zeros(mdp.dimension))
     names = None
     if "feature_names" in arrays:

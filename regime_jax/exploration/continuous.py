@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from regime_jax.exploration.optimism import Optimism
-from regime_jax.exploration.regression import squared_widths
+from regime_jax.exploration.regression import covariance_factor, squared_widths
 from regime_jax.exploration.sampled import Samples
 from regime_jax.linalg import quadratic_form, rank_one_update
-from regime_jax.mdp.dynamics import average, combine
+from regime_jax.mdp.dynamics import combine
 from regime_jax.mdp.rollouts import Noise, Trajectory, roller
 from regime_jax.mdp.simulator import Simulator
 from regime_jax.planning.passes import backward_pass
@@ -44,10 +44,10 @@ class Progress:
     growth: Float[Array, ""]
 
     @staticmethod
-    def initial(rank: int, optimism: Optimism) -> "Progress":
-        root = jnp.broadcast_to(optimism.ridge, rank) ** -0.5
-        factor = jnp.tile(jnp.diag(root), (optimism.horizon, 1, 1))
-        plan = OptimisticPlan(jnp.zeros(factor.shape[:2]), jnp.zeros(len(factor)), factor)
+    def initial(rank: int, horizon: int) -> "Progress":
+        """With a plan already due."""
+        factor = jnp.zeros((horizon, rank, rank))
+        plan = OptimisticPlan(jnp.zeros((horizon, rank)), jnp.zeros(horizon), factor)
         return Progress(plan, factor, jnp.full((), jnp.inf, factor.dtype))
 
     def after(self, taken: Float[Array, "H r"]) -> "Progress":
@@ -58,25 +58,24 @@ class Progress:
     def replanned(self, optimism: Optimism, samples: Samples) -> "Progress":
         # Most plans are made early, when most of the room is still empty.
         rooms = [room for room in (samples.room // 64, samples.room // 8) if room >= 128]
-        branches = [
-            functools.partial(_plan, optimism, self.factor, room) for room in (*rooms, samples.room)
-        ]
+        branches = [functools.partial(_plan, optimism, room) for room in (*rooms, samples.room)]
         plan = jax.lax.switch(sum(samples.used > room for room in rooms), branches, samples)
-        return Progress(plan, self.factor, jnp.zeros_like(self.growth))
+        return Progress(plan, plan.factor, jnp.zeros_like(self.growth))
 
 
-def _plan(optimism: Optimism, factor: Array, room: int, samples: Samples) -> OptimisticPlan:
+def _plan(optimism: Optimism, room: int, samples: Samples) -> OptimisticPlan:
     samples = samples.resized(room)
-    visits = samples.visits()
+    taken, prior = samples.taken(), samples.prior(optimism.ridge)
 
-    def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
+    def update(step: Array, later: Array) -> tuple[Array, OptimisticPlan]:
         basis, centre = samples.basis[step], optimism.centre(later)
-        weights = factor[step] @ (average(basis, visits[step] * (later - centre)) @ factor[step])
-        widths = jnp.sqrt(squared_widths(factor[step], basis))
+        factor = covariance_factor(taken[step] @ taken[step].T + prior)
+        weights = factor @ (taken[step] @ (later - centre) @ factor)
+        widths = jnp.sqrt(squared_widths(factor, basis))
         scores = optimism.scores(step, combine(weights, basis) + centre, widths)
-        return scores.max(0) * samples.active[step], (weights, centre)
+        return scores.max(0) * samples.active[step], OptimisticPlan(weights, centre, factor)
 
-    return OptimisticPlan(*backward_pass(optimism.horizon, room, update)[1], factor)
+    return backward_pass(optimism.horizon, room, update)[1]
 
 
 def basis_along(simulator: Simulator, trajectories: Trajectory) -> Float[Array, "K H A r"]:
@@ -92,7 +91,7 @@ def explore_by_sampling(
     progress: Progress,
     noise: Noise,
     replan_growth: Float[Array, ""],
-) -> tuple[Samples, Progress, Trajectory]:
+) -> tuple[Progress, Trajectory]:
     """Run one episode for each row of `noise`; `samples` must have room for them."""
     roll, episodes = roller(simulator), len(noise.actions)
     threshold = jnp.log(replan_growth)
@@ -134,4 +133,4 @@ def explore_by_sampling(
     blank = jax.eval_shape(play, progress.plan, 0)
     log = jax.tree.map(lambda leaf: jnp.zeros((episodes, *leaf.shape), leaf.dtype), blank)
     start = (jnp.zeros((), jnp.int32), samples, progress, log)
-    return jax.lax.while_loop(lambda now: now[0] < episodes, stage, start)[1:]
+    return jax.lax.while_loop(lambda now: now[0] < episodes, stage, start)[2:]

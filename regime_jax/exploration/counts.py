@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from regime_jax.exploration.optimism import RELATIVE_RIDGE
 from regime_jax.linalg import safe_divide
 from regime_jax.mdp.dynamics import Dense, Sparse
 from regime_jax.mdp.finite import MDP
@@ -71,19 +72,20 @@ class Counts:
             features=features,
         )
 
-    def model(self, ridge: Float[Array, ""], repaired: bool) -> MDP:
+    def model(self, ridge: Float[Array, ""] | None, repaired: bool) -> MDP:
         """The observed frequencies, in which an untried action stays where it is.
 
         Unrepaired, it is the ridge regression on one-hot features, whose rows sum to under 1.
         """
         visits = self.counts.sum(1, keepdims=True)
+        shrunk = visits + (RELATIVE_RIDGE if ridge is None else ridge)
         here = jnp.arange(len(self.starts), dtype=jnp.int32)
         if repaired:
             slots = jnp.arange(self.counts.shape[1])[:, None, None]
             stay = slots == (here if self.successors is None else 0)
             table = jnp.where(visits > 0, self.counts / jnp.maximum(visits, 1), stay)
         else:
-            table = self.counts * (1 / (visits + ridge))
+            table = self.counts * (1 / shrunk)
         dynamics: Dense | Sparse = Dense(table)
         if self.successors is not None:
             dynamics = Sparse(jnp.where(self.successors == EMPTY, here, self.successors), table)
@@ -93,7 +95,7 @@ class Counts:
             safe_divide(self.starts, self.starts.sum()),
             self.horizon,
             terminal=self.terminal,
-            widths=jax.lax.rsqrt(visits[:, 0] + ridge),
+            widths=jax.lax.rsqrt(shrunk[:, 0]),
         )
 
     def _mean_features(self, visits: Float[Array, "T 1 A S"]) -> Float[Array, "T d A S"]:

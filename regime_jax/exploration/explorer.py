@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from regime_jax import checks, theory
@@ -9,27 +10,23 @@ from regime_jax.exploration.continuous import Progress, explore_by_sampling
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.finite import Uncertainty, explore_by_counts, explore_by_regression
 from regime_jax.exploration.models import (
-    RELATIVE_RIDGE,
     Statistics,
+    absorb,
     basis_bound,
-    default_ridge,
     no_statistics,
     with_room,
 )
-from regime_jax.exploration.optimism import Optimism
+from regime_jax.exploration.optimism import PRACTICAL_BONUS, Optimism
 from regime_jax.exploration.regression import Regression
 from regime_jax.exploration.sampled import Samples
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import basis_size
 from regime_jax.mdp.rollouts import Trajectory, episode_noise
-from regime_jax.mdp.simulator import Environment, Simulator
+from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
 from regime_jax.tracing import kernel, numbered_keys, record
 
 RULES = ("practical", "paper")
 MAX_EPISODES = 10_000_000
-
-# An untried pair's bonus is then 1, so that Q stays under its ceiling and still ranks the actions.
-PRACTICAL_BONUS = RELATIVE_RIDGE**0.5
 
 
 @record
@@ -71,8 +68,7 @@ def explore(
         resume: an earlier result, whose settings are kept. With the same key, 50 episodes and
             then 50 more are the same as 100.
     """
-    if not isinstance(mdp, Environment):
-        raise ValueError(f"mdp must be an MDP or a simulator, not {type(mdp).__name__}")
+    checked_environment(mdp)
     episodes = checks.count("episodes", episodes, most=MAX_EPISODES)
     each = mdp.dimension if isinstance(mdp, MDP) else mdp.actions * basis_size(mdp)
     checks.storage(f"{episodes:,} episodes", episodes, mdp.horizon, each + 4)
@@ -86,7 +82,11 @@ def explore(
         replan_growth = 1 if paper else 2
     growth = checks.scalar("replan_growth", replan_growth)
     checks.require("replan_growth", growth, lambda x: x >= 1, "it must be at least 1")
-    return _explore(checks.key(key), mdp, episodes, beta, penalty, paper, growth, resume)
+    found = _explore(checks.key(key), mdp, episodes, beta, penalty, paper, growth, resume)
+    sampled = found.model.basis if found.model.sampled else None
+    if sampled is not None and not checks.is_traced(sampled) and not np.isfinite(sampled).all():
+        raise ValueError("the simulator's features or basis gave a number that is not finite")
+    return found
 
 
 def _check_resume(
@@ -106,7 +106,7 @@ def _check_resume(
         raise ValueError("rule differs from the one that resume was explored with")
     if ridge is not None and not checks.is_traced(resume.optimism.ridge):
         rule = "it must stay what resume was explored with"
-        checks.require("ridge", ridge, lambda x: jnp.all(x == resume.optimism.ridge), rule)
+        checks.require("ridge", ridge, lambda x: x == np.asarray(resume.optimism.ridge), rule)
 
 
 def paper_bonus(environment: Environment, episodes: int, log_covering: ArrayLike = 0) -> Array:
@@ -133,8 +133,8 @@ def _explore(
     resume: Exploration | None,
 ) -> Exploration:
     if resume is None:
-        if ridge is None:
-            ridge = basis_bound(environment) ** 2 if paper else default_ridge(environment)
+        if ridge is None and paper:
+            ridge = theory.exploration_ridge(feature_bound=basis_bound(environment))
         if bonus is None:
             bonus = paper_bonus(environment, episodes) if paper else jnp.asarray(PRACTICAL_BONUS)
         statistics, state, done = no_statistics(environment, pooled=not paper), None, 0
@@ -144,8 +144,9 @@ def _explore(
     optimism = Optimism(bonus.astype(float), ridge, environment.horizon, paper)
     statistics, state, trajectories = _run(
         key,
-        *jax.lax.stop_gradient((environment, optimism, with_room(statistics, episodes), growth)),
-        state=jax.lax.stop_gradient(state),
+        environment,
+        with_room(statistics, episodes),
+        *jax.lax.stop_gradient((optimism, growth, state)),
         numbers=range(done, done + episodes),
     )
     if resume is not None:
@@ -162,24 +163,29 @@ def _explore(
 def _run(
     key: PRNGKeyArray,
     environment: Environment,
-    optimism: Optimism,
     statistics: Statistics,
+    optimism: Optimism,
     growth: Array,
     state: Uncertainty | Progress | None,
     numbers: range,
 ) -> tuple[Statistics, Uncertainty | Progress | None, Trajectory]:
     keys = numbered_keys(key, len(numbers), numbers.start)
     noise = jax.vmap(lambda key: episode_noise(key, environment))(keys)
-    match statistics, environment:
-        case Counts(), MDP():
-            counts, trajectories = explore_by_counts(environment, optimism, statistics, noise)
-            return counts, None, trajectories
-        case Regression(), MDP():
-            if not isinstance(state, Uncertainty):
-                state = Uncertainty.initial(statistics.basis, optimism)
-            order = jnp.arange(numbers.start, numbers.stop)
-            return explore_by_regression(environment, optimism, statistics, state, noise, order)
-    assert isinstance(statistics, Samples) and isinstance(environment, Simulator)
-    if not isinstance(state, Progress):
-        state = Progress.initial(statistics.basis.shape[1], optimism)
-    return explore_by_sampling(environment, optimism, statistics, state, noise, growth)
+    # The choices carry no gradient. What is learned from the episodes does.
+    world, known = jax.lax.stop_gradient((environment, statistics))
+    if isinstance(statistics, Counts):
+        assert isinstance(environment, MDP)
+        counts, episodes = explore_by_counts(environment, optimism, statistics, noise)
+        return counts, None, episodes
+    if isinstance(world, MDP):
+        assert isinstance(known, Regression)
+        if not isinstance(state, Uncertainty):
+            state = Uncertainty.initial(known, optimism)
+        order = jnp.arange(numbers.start, numbers.stop)
+        state, episodes = explore_by_regression(world, optimism, known, state, noise, order)
+    else:
+        assert isinstance(known, Samples)
+        if not isinstance(state, Progress):
+            state = Progress.initial(basis_size(world), optimism.horizon)
+        state, episodes = explore_by_sampling(world, optimism, known, state, noise, growth)
+    return absorb(statistics, environment, episodes), state, episodes

@@ -1,16 +1,14 @@
 """Algorithm 4 on finite states, in time linear in the episodes."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.optimism import Optimism
-from regime_jax.exploration.regression import Regression, squared_widths
+from regime_jax.exploration.regression import Regression, covariance_factor, squared_widths
 from regime_jax.linalg import rank_one_update
-from regime_jax.mdp.dynamics import Basis, at, combine
+from regime_jax.mdp.dynamics import at, combine
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.rollouts import Noise, Roller, Trajectory, roller
 from regime_jax.tracing import record, take
@@ -27,11 +25,11 @@ class Uncertainty:
     squares: Float[Array, "H A S"]
 
     @staticmethod
-    def initial(basis: Basis, optimism: Optimism) -> "Uncertainty":
-        ridge = jnp.broadcast_to(optimism.ridge, basis.shape[1])
-        squares = linear_scores(1 / ridge, basis**2)
+    def initial(regression: Regression, optimism: Optimism) -> "Uncertainty":
+        factor = covariance_factor(regression.prior(optimism.ridge))
+        squares = jax.vmap(squared_widths, (None, 0))(factor, regression.basis)
         return Uncertainty(
-            jnp.tile(jnp.diag(ridge**-0.5), (optimism.horizon, 1, 1)),
+            jnp.broadcast_to(factor, (optimism.horizon, *factor.shape)),
             jnp.broadcast_to(squares, (optimism.horizon, *squares.shape[1:])),
         )
 
@@ -43,7 +41,7 @@ def explore_by_counts(
     roll = roller(mdp)
 
     def episode(counts: Counts, noise: Noise) -> tuple[Counts, Trajectory]:
-        model = counts.model(optimism.ridge, repaired=False)
+        model = jax.lax.stop_gradient(counts).model(optimism.ridge, repaired=False)
         widths = model.widths
         assert widths is not None
         scores = optimism.plan(
@@ -62,7 +60,7 @@ def explore_by_regression(
     uncertainty: Uncertainty,
     noise: Noise,
     numbers: Int[Array, "K"],
-) -> tuple[Regression, Uncertainty, Trajectory]:
+) -> tuple[Uncertainty, Trajectory]:
     """Algorithm 4, with Λ⁻¹, Σφe(s')ᵀ and the bonuses all updated by rank one."""
     roll, basis, steps = roller(mdp), regression.basis, jnp.arange(mdp.horizon)
     State = tuple[Array, Array, Array]
@@ -91,9 +89,8 @@ def explore_by_regression(
         return (moments, factor, squares), trajectory
 
     start = (regression.moments, uncertainty.factor, uncertainty.squares)
-    (moments, factor, squares), trajectories = jax.lax.scan(episode, start, (noise, numbers))
-    regression = dataclasses.replace(regression.add(trajectories), moments=moments)
-    return regression, Uncertainty(factor, squares), trajectories
+    (_, factor, squares), trajectories = jax.lax.scan(episode, start, (noise, numbers))
+    return Uncertainty(factor, squares), trajectories
 
 
 def _act(roll: Roller, noise: Noise, optimism: Optimism, scores: Array) -> Trajectory:

@@ -10,7 +10,7 @@ from regime_jax.exploration.continuous import basis_along
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.regression import Regression
 from regime_jax.exploration.sampled import Samples
-from regime_jax.mdp.dynamics import Basis, Sparse
+from regime_jax.mdp.dynamics import Sparse
 from regime_jax.mdp.finite import MDP, feature_table
 from regime_jax.mdp.policies import basis_size
 from regime_jax.mdp.rollouts import Trajectory
@@ -19,9 +19,6 @@ from regime_jax.planning.optimistic import feature_bound
 from regime_jax.tracing import kernel, numbered_keys
 
 Statistics = Counts | Regression | Samples
-
-# λ as a share of a feature's squared size. At the paper's 1, a pair tried once is half forgotten.
-RELATIVE_RIDGE = 0.04
 
 
 def no_statistics(environment: Environment, *, pooled: bool = True) -> Statistics:
@@ -71,17 +68,6 @@ def basis_bound(environment: Environment) -> Float[Array, ""]:
         return feature_bound(environment.basis) if environment.linear else jnp.ones(())
     states = jax.vmap(environment.reset)(numbered_keys(jax.random.key(0), 16))
     return feature_bound(jax.vmap(environment.basis_at)(states).T[None])
-
-
-def default_ridge(environment: Environment) -> Float[Array, "*r"]:
-    if isinstance(environment, MDP) and environment.linear:
-        return _relative_ridge(environment.basis)
-    return RELATIVE_RIDGE * basis_bound(environment) ** 2
-
-
-def _relative_ridge(basis: Basis) -> Float[Array, "r"]:
-    size = jnp.abs(basis).max((0, 2, 3))
-    return RELATIVE_RIDGE * jnp.where(size > 0, size, 1) ** 2
 
 
 def model_from_trajectories(
@@ -151,10 +137,8 @@ def _finite_model(
     horizon = actions.shape[1]
     episodes = Trajectory(states, actions, jnp.zeros(()), jnp.ones(actions.shape, bool))
     if linear:
-        regression = Regression.empty(table, horizon, pooled=pooled).add(episodes)
-        return regression.model(_relative_ridge(table) if ridge is None else ridge, repaired=True)
-    counts = Counts.empty(table, horizon, pooled=pooled, width=width).add(episodes)
-    return counts.model(jnp.asarray(RELATIVE_RIDGE) if ridge is None else ridge, repaired=True)
+        return Regression.empty(table, horizon, pooled=pooled).add(episodes).model(ridge, True)
+    return Counts.empty(table, horizon, pooled=pooled, width=width).add(episodes).model(ridge, True)
 
 
 @kernel()
@@ -162,4 +146,4 @@ def _sampled_model(simulator: Simulator, states: Array, actions: Array, ridge: A
     ended = jax.vmap(jax.vmap(simulator.ended))(states)[:, :-1]
     episodes = Trajectory(states, actions, jnp.zeros(()), jnp.cumsum(ended, 1) == 0)
     samples = absorb(with_room(no_statistics(simulator), len(actions)), simulator, episodes)
-    return samples.model(default_ridge(simulator) if ridge is None else ridge, repaired=True)
+    return samples.model(ridge, repaired=True)

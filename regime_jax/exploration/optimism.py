@@ -10,6 +10,12 @@ from regime_jax.mdp.policies import choose
 from regime_jax.planning.passes import backward_pass
 from regime_jax.tracing import record, static
 
+# The default λ, as a share of a feature's squared size. At the paper's 1, a pair that was tried
+# once is half forgotten.
+RELATIVE_RIDGE = 0.04
+# An untried pair's bonus is then 1, so that Q stays under its ceiling and still ranks the actions.
+PRACTICAL_BONUS = RELATIVE_RIDGE**0.5
+
 
 @record
 class Optimism:
@@ -17,13 +23,13 @@ class Optimism:
 
     Attributes:
         bonus: β_ex.
-        ridge: λ_ex, for all features or for each.
+        ridge: λ_ex, or None for one that is small beside the features, whatever their units.
         paper: follow the printed algorithm. It shrinks an untried action's next value towards 0,
             which is pessimistic, and breaks ties by taking the first action.
     """
 
     bonus: Float[Array, ""]
-    ridge: Float[Array, "*r"]
+    ridge: Float[Array, ""] | None
     horizon: int = static()
     paper: bool = static(default=False)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax.exploration.optimism import RELATIVE_RIDGE
 from regime_jax.factor import inverse_root
 from regime_jax.linalg import safe_divide, safe_sqrt
 from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at
@@ -63,14 +64,29 @@ class Regression:
             starts=self.starts.at[states[:, 0]].add(1),
         )
 
-    def model(self, ridge: Float[Array, "r"], repaired: bool) -> MDP:
+    def prior(self, ridge: Float[Array, ""] | None) -> Float[Array, "r r"]:
+        """Λ before any episode.
+
+        By default it is shaped like the table's own Σφφᵀ, so that no rescaling or mixing of the
+        features changes what is learned. For one-hot features that is a multiple of I.
+        """
+        if ridge is not None:
+            return ridge * jnp.eye(self.basis.shape[1])
+        table = jax.lax.collapse(self.basis.swapaxes(0, 1), 1, 3)
+        flat = table.reshape(len(table), -1)
+        gram = flat @ flat.T
+        gram += jnp.diag(jnp.where(jnp.diag(gram) > 0, 1e-5 * jnp.diag(gram), 1))
+        leverage = squared_widths(covariance_factor(gram), table).max()
+        return RELATIVE_RIDGE * jnp.where(leverage > 0, leverage, 1) * gram
+
+    def model(self, ridge: Float[Array, ""] | None, repaired: bool) -> MDP:
         """The ridge estimate of μ: as printed, or repaired to keep its mass and stay bounded."""
         visits, moments, arrivals = self.visits, self.moments, self.arrivals
         if repaired and self.pooled:
             visits, moments, arrivals = (
                 table.sum(0, keepdims=True) for table in (visits, moments, arrivals)
             )
-        dynamics, widths = regress(self.basis, visits, moments, ridge)
+        dynamics, widths = regress(self.basis, visits, moments, self.prior(ridge))
         if repaired:
             dynamics = repair(dynamics, self.basis, arrivals, mass=jnp.ones_like(arrivals))
         initial = safe_divide(self.starts, self.starts.sum())
@@ -79,19 +95,23 @@ class Regression:
 
 
 def regress(
-    basis: Basis, visits: Float[Array, "T A S"], moments: Float[Array, "T r S"], ridge: Array
+    basis: Basis, visits: Float[Array, "T A S"], moments: Float[Array, "T r S"], prior: Array
 ) -> tuple[LowRank, Float[Array, "T A S"]]:
     """μ̂ = Λ⁻¹ Σ φ e(s')ᵀ, and every pair's width."""
 
     def one(step: Array) -> tuple[Array, Array]:
         table = at(basis, step)
         flat = table.reshape(len(table), -1)
-        gram = (flat * visits[step].ravel()) @ flat.T
-        factor = inverse_root(gram, jnp.broadcast_to(ridge, len(gram)))
+        factor = covariance_factor((flat * visits[step].ravel()) @ flat.T + prior)
         return factor @ (factor.T @ moments[step]), safe_sqrt(squared_widths(factor, table))
 
     measures, widths = jax.lax.map(one, jnp.arange(len(visits)))
     return LowRank(measures), widths
+
+
+def covariance_factor(covariance: Float[Array, "r r"]) -> Float[Array, "r r"]:
+    """W, for which Λ⁻¹ = WWᵀ."""
+    return inverse_root(covariance, jnp.zeros(len(covariance)))
 
 
 def squared_widths(

@@ -9,10 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from regime_jax.exploration.optimism import RELATIVE_RIDGE
 from regime_jax.exploration.regression import regress, repair
 from regime_jax.linalg import safe_divide
 from regime_jax.mdp.finite import MDP
 from regime_jax.tracing import record, static
+
+# The size of a feature that has only been 0. Its first other value then calls for a new plan.
+LEAST_SIZE = 1e-8
 
 
 @record
@@ -76,15 +80,26 @@ class Samples:
         """1 for the action that was taken at each sample."""
         return jax.nn.one_hot(self.actions, self.basis.shape[2], axis=1) * self.active[:, None]
 
-    def model(self, ridge: Float[Array, "*r"], repaired: bool = True) -> MDP:
-        visits = self.visits()
-        moments = jnp.sum(self.basis * visits[:, None], 2)
-        dynamics, widths = regress(self.basis, visits, moments, ridge)
+    def taken(self) -> Float[Array, "H r K"]:
+        return jnp.sum(self.basis * self.visits()[:, None], 2)
+
+    def prior(self, ridge: Float[Array, ""] | None) -> Float[Array, "r r"]:
+        """Λ before any episode. By default, from each feature's largest size so far."""
+        if ridge is not None:
+            return ridge * jnp.eye(self.basis.shape[1])
+        sizes = jnp.abs(self.basis).max((0, 2, 3), initial=LEAST_SIZE)
+        own, extra = sizes[: self.dimension], sizes[self.dimension :]
+        # A tile that was barely touched must not be magnified to the size of the others.
+        extra = jnp.maximum(extra, jnp.median(extra)) if len(extra) else extra
+        return jnp.diag(RELATIVE_RIDGE * jnp.concatenate([own, extra]) ** 2)
+
+    def model(self, ridge: Float[Array, ""] | None = None, repaired: bool = True) -> MDP:
+        dynamics, widths = regress(self.basis, self.visits(), self.taken(), self.prior(ridge))
         if repaired:
             # Ended episodes carry no mass on, so they must not be handed any.
-            arrivals = self.active.astype(visits.dtype)
+            arrivals = self.active.astype(float)
             dynamics = repair(dynamics, self.basis, arrivals, mass=arrivals)
-        filled = (jnp.arange(self.room) < self.used).astype(visits.dtype)
+        filled = (jnp.arange(self.room) < self.used).astype(float)
         return MDP(
             dynamics,
             self.basis[:, : self.dimension],

@@ -34,8 +34,8 @@ def tabular_mdp(
         per_outcome: the features are `[S,A,S,d]`, one vector for each next state.
     """
     blank = _blank(features, initial, horizon, per_outcome)
-    table = _probabilities("transitions", transitions, blank, "S", blank.states)
     ends = _terminal(terminal, blank)
+    table = _probabilities("transitions", transitions, blank, "S", blank.states, ends)
     if ends is not None:
         table = jnp.where(ends, jnp.eye(blank.states, dtype=table.dtype)[:, None], table)
     return _complete(blank, Dense(table), ends)
@@ -59,8 +59,8 @@ def sparse_mdp(
     blank = _blank(features, initial, horizon, per_outcome)
     lists = checks.indices("successors", successors, blank.states)
     lists = _by_outcome("successors", lists, blank, "W", None)
-    table = _probabilities("probabilities", probabilities, blank, "W", lists.shape[1])
     ends = _terminal(terminal, blank)
+    table = _probabilities("probabilities", probabilities, blank, "W", lists.shape[1], ends)
     if ends is not None:
         lists = jnp.where(ends, jnp.arange(blank.states, dtype=lists.dtype), lists)
     return _complete(blank, Sparse(lists, table), ends)
@@ -116,9 +116,15 @@ def _by_outcome(name: str, array: Array, blank: MDP, axis: str, size: int | None
     return jnp.swapaxes(array.reshape(-1, *array.shape[-3:]), 1, 3)
 
 
-def _probabilities(name: str, value: ArrayLike, blank: MDP, axis: str, size: int) -> Array:
+def _probabilities(
+    name: str, value: ArrayLike, blank: MDP, axis: str, size: int, terminal: Array | None
+) -> Array:
     array = checks.floats(name, value)
     table = _by_outcome(name, array, blank, axis, size)
+    if terminal is not None:
+        # Whatever a terminal state's rows hold, zeros most often, is never used.
+        array = jnp.where(terminal[:, None, None], 1 / size, array)
+        table = jnp.where(terminal, 1 / size, table)
     checks.distributions(name, array)
     return table
 

@@ -85,6 +85,11 @@ class MDP:
 
     def with_features(self, features: Float[ArrayLike, "*H S A d"]) -> "MDP":
         """The same dynamics with other reward features."""
+        if self.sampled:
+            raise ValueError(
+                "a model of continuous states keeps its simulator's features: pass a simulator "
+                "with the new ones, and the explored trajectories, to model_from_trajectories"
+            )
         table = feature_table(features, self.horizon, self.states, self.actions)
         return dataclasses.replace(
             self,

@@ -110,7 +110,9 @@ def checked_policy(environment: Environment, policy: Policy) -> Policy:
         return TabularPolicy(table)
     weights = checks.finite("policy.weights", policy.weights)
     checks.shape(
-        "policy.weights", weights, {"[H, d]": (environment.horizon, basis_size(environment))}
+        "policy.weights",
+        weights,
+        {"[H, d + extra basis]": (environment.horizon, basis_size(environment))},
     )
     if isinstance(policy, LinearPolicy):
         return LinearPolicy(weights, policy.temperature)

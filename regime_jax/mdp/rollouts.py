@@ -12,7 +12,7 @@ from regime_jax import checks
 from regime_jax.mdp.dynamics import at, cumulative, draw
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, checked_policy, probabilities_at
-from regime_jax.mdp.simulator import Environment, Simulator
+from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
 from regime_jax.tracing import kernel, numbered_keys, record
 
 
@@ -68,15 +68,16 @@ def roller(environment: Environment) -> Roller:
         return at(mdp.outcome_table, step, slice(None), outcome, action, state)
 
     def roll(noise: Noise, actor: Actor) -> Trajectory:
-        def advance(state: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
+        def advance(state: Array, inputs: tuple) -> tuple[Array, Array]:
             step, for_action, for_world = inputs
             action = draw(cumulative(actor(step, state)), for_action)
             successor, outcome = sample(step, action, state, for_world)
-            return successor, (outcome, action, state)
+            return successor, jnp.stack([outcome, action, state])
 
-        last, (outcomes, actions, states) = jax.lax.scan(
+        last, path = jax.lax.scan(
             advance, draw(start, noise.world[0]), (steps, noise.actions, noise.world[1:])
         )
+        outcomes, actions, states = path.T
         active = jnp.ones(mdp.horizon, bool) if mdp.terminal is None else ~mdp.terminal[states]
         seen = jax.vmap(features)(steps, outcomes, actions, states)
         return Trajectory(jnp.append(states, last), actions, seen, active)
@@ -110,6 +111,7 @@ def rollout(
     key: PRNGKeyArray, mdp: Environment, policy: Policy, *, episodes: int | None = None
 ) -> Trajectory:
     """Run a policy once, or `episodes` times along a leading axis."""
+    checked_environment(mdp)
     if episodes is not None:
         episodes = checks.count("episodes", episodes)
         checks.storage(f"{episodes:,} episodes", episodes, mdp.horizon, mdp.dimension + 4)

@@ -1,5 +1,6 @@
 """An environment given by JAX functions, whose state is any pytree."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,7 @@ def simulator(
     terminal: Callable[[Any], Array] | None = None,
     basis: Callable[[Any, Array], Float[Array, "extra"]] | None = None,
     exact: MDP | None = None,
+    exact_states: Any = None,
 ) -> Simulator:
     """An environment with continuous states and a finite set of actions.
 
@@ -69,6 +71,8 @@ def simulator(
             features together with these, so supply them unless the reward features suffice.
         exact: a finite MDP with the same features and values (a quadrature or a fine grid), on
             which policies are scored. The learner sees it only if the dynamics are declared known.
+        exact_states: the simulator's state for each of `exact`'s, along a leading axis. It is
+            needed with `basis`.
     """
     actions = checks.count("actions", actions)
     horizon = checks.count("horizon", horizon, most=MAX_HORIZON)
@@ -79,19 +83,16 @@ def simulator(
         raise ValueError(
             f"step must return a state like reset's, {_layout(state)}, but gave {_layout(after)}"
         )
-    vector = _returned("features", features, state, action)
-    checks.shape("the result of features", vector, {"[d]": (None,)})
+    vector = _array("features", {"[d]": (None,)}, features, state, action)
     if basis is not None:
-        extra = _returned("basis", basis, state, action)
-        checks.shape("the result of basis", extra, {"[extra]": (None,)})
+        _array("basis", {"[extra]": (None,)}, basis, state, action)
     if terminal is not None:
-        flag = _returned("terminal", terminal, state)
-        checks.shape("the result of terminal", flag, {"a single flag": ()})
+        _array("terminal", {"a single flag": ()}, terminal, state)
     if exact is not None:
         given = (exact.horizon, exact.actions, exact.dimension)
         if given != (wanted := (horizon, actions, len(vector))):
             raise ValueError(f"exact has (H, A, d) = {given}, but the simulator has {wanted}")
-    return Simulator(
+    made = Simulator(
         _as_pytree(reset),
         _as_pytree(step),
         _as_pytree(features),
@@ -102,6 +103,14 @@ def simulator(
         horizon,
         len(vector),
     )
+    if exact is None or basis is None:
+        return made
+    if {len(leaf) for leaf in jax.tree.leaves(exact_states)} != {exact.states}:
+        raise ValueError(f"with a basis, exact_states must give exact's {exact.states} states")
+    if exact.linear:
+        raise ValueError("with a basis, exact must be a table: a linear MDP has a basis of its own")
+    table = jax.vmap(made.basis_at)(exact_states).T[None]
+    return dataclasses.replace(made, exact=dataclasses.replace(exact, basis_table=table))
 
 
 def _as_pytree(function: Any) -> Any:
@@ -114,8 +123,22 @@ def _returned(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.eval_shape(function, *arguments)
 
 
+def _array(name: str, shapes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    result = _returned(name, function, *arguments)
+    if not hasattr(result, "shape"):
+        raise ValueError(f"{name} must return one array, not a {type(result).__name__}")
+    checks.shape(f"the result of {name}", result, shapes)
+    return result
+
+
 def _layout(state: Any) -> Any:
     return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", state)
+
+
+def checked_environment(mdp: Environment) -> Environment:
+    if not isinstance(mdp, Environment):
+        raise ValueError(f"mdp must be an MDP or a simulator, not {type(mdp).__name__}")
+    return mdp
 
 
 def finite_form(environment: Environment) -> MDP:

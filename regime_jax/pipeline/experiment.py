@@ -37,6 +37,7 @@ class Result:
         theta: the learned reward; for "regime-action", the advantage weights ξ.
         gap: (V* − V^π) / (V* − V^uniform). For a simulator with no exact model, the values are
             averages over rollouts, and V* is that of planning the true reward on the learned model.
+            It is NaN if the run failed, or if that plan does no better than random actions.
         value: V^π, the policy's true expected return.
         optimal_value: V*.
         labels_used: the questions asked, skipped ones included.
@@ -94,6 +95,11 @@ def prepare(task: Task, config: Config) -> tuple[Task, Config]:
     if not isinstance(config, Config):
         raise ValueError(f"config must be a Config, not {type(config).__name__}")
     theta = checks.theta(task.theta, task.mdp.horizon, task.mdp.dimension)
+    if isinstance(task.mdp, Simulator):
+        if config.method == ACTION_METHOD:
+            raise ValueError(f"{ACTION_METHOD} needs a finite MDP, not a simulator")
+        if config.known_dynamics and (task.mdp.exact is None or not task.mdp.exact.linear):
+            raise ValueError("on a simulator, known_dynamics needs an exact model that is linear")
     per_step = theta.ndim == 2 if config.per_step is None else config.per_step
     return dataclasses.replace(task, theta=theta), config.checked().replace(per_step=per_step)
 
@@ -127,8 +133,7 @@ def label_stage(key: PRNGKeyArray, task: Task, belief: Belief, config: Config) -
     design = actions.select_action_pairs(
         keys[0], model, pairs=config.labels, ridge=config.design_ridge
     )
-    if not isinstance(task.mdp, MDP):
-        raise ValueError("action comparisons need a finite MDP")
+    assert isinstance(task.mdp, MDP)
     queries = actions.collect_actions(keys[1], task.mdp, design)
     labels = actions.advantage_teacher(
         keys[2], queries, task.mdp, task.theta, teacher=config.teacher
@@ -144,8 +149,9 @@ def finish_stage(key: PRNGKeyArray, task: Task, evidence: Evidence, config: Conf
     fit, policy = _fit_and_plan(task.mdp, evidence, with_constants(config, model))
     best, uniform, achieved = _score(jax.random.fold_in(key, 2), task, model, policy)
     error, suspect = model_error(model, evidence.forecast)
-    # A fit that failed gives no policy, however its weights happen to be read.
-    gap = jnp.where(jnp.isfinite(fit.theta).all(), normalised_gap(best, uniform, achieved), jnp.nan)
+    # NaN weights still pick actions, so the values alone would hide a failure.
+    sound = jnp.isfinite(best) & _finite((fit.theta, policy))
+    gap = jnp.where(sound, normalised_gap(best, uniform, achieved), jnp.nan)
     return Result(
         policy=policy,
         theta=fit.theta,
@@ -161,10 +167,14 @@ def finish_stage(key: PRNGKeyArray, task: Task, evidence: Evidence, config: Conf
         separated=fit.separated.any(),
         rank=fit.rank.sum(),
         model_error=error,
-        model_suspect=suspect,
+        model_suspect=suspect | ~(jnp.isfinite(best) & _finite(model.dynamics)),
         differences=evidence.differences,
         labels=evidence.labels,
     )
+
+
+def _finite(tree: object) -> Bool[Array, ""]:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _fit_and_plan(
@@ -195,4 +205,6 @@ def _score(key: PRNGKeyArray, task: Task, model: MDP, policy: Policy) -> tuple[A
         return jnp.sum(features.mean(0) * task.theta)
 
     informed, achieved = average(runnable_plan(task.mdp, model, task.theta)), average(policy)
-    return jnp.maximum(informed, achieved), average(uniform_policy(task.mdp)), achieved
+    best, uniform = jnp.maximum(informed, achieved), average(uniform_policy(task.mdp))
+    # A model on which the true reward does no better than chance says nothing about V*.
+    return jnp.where(best > uniform, best, jnp.nan), uniform, achieved

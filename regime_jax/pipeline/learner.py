@@ -1,5 +1,6 @@
 """The learner's side of a run. The reward reaches it only as the labels that `ask` returns."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -12,14 +13,13 @@ from regime_jax.exploration.explorer import Exploration, explore
 from regime_jax.exploration.models import (
     Statistics,
     absorb,
-    default_ridge,
     no_statistics,
     with_room,
 )
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.mdp.simulator import Environment, finite_form
+from regime_jax.mdp.simulator import Environment, Simulator, finite_form
 from regime_jax.pipeline.diagnostics import Forecast
 from regime_jax.pipeline.rounds import (
     episode_count,
@@ -45,11 +45,10 @@ class Belief:
 
     model: MDP
     statistics: Statistics | None = None
-    ridge: Float[Array, "*r"] | None = None
+    ridge: Float[Array, ""] | None = None
     repaired: bool = static(default=True)
 
     def rebuilt(self, statistics: Statistics) -> "Belief":
-        assert self.ridge is not None
         return Belief(
             statistics.model(self.ridge, self.repaired), statistics, self.ridge, self.repaired
         )
@@ -96,19 +95,25 @@ def learn_dynamics(key: PRNGKeyArray, environment: Environment, config: Config) 
             rule=config.rule,
         )
     else:
+        if isinstance(environment, Simulator):
+            environment = dataclasses.replace(environment, exact=None)
         found = config.explorer(key, environment, episodes=config.episodes)
+    ran = found.trajectories if isinstance(found, Exploration) else found
+    if isinstance(ran, Trajectory) and ran.actions.shape != (config.episodes, environment.horizon):
+        raise ValueError(
+            f"explorer must run the {config.episodes} episodes that the run counts, "
+            f"but its actions have shape {ran.actions.shape}"
+        )
     if isinstance(found, Exploration):
         return Belief(found.model, found.statistics, found.optimism.ridge, not found.optimism.paper)
     if isinstance(found, MDP):
         return Belief(found)
-    if not isinstance(found, Trajectory) or found.actions.ndim != 2:
+    if not isinstance(found, Trajectory):
         raise ValueError("explorer must return an Exploration, a batch of trajectories or a model")
     blank = with_room(no_statistics(environment), len(found.actions))
     statistics = absorb(blank, environment, found)
-    ridge = (
-        default_ridge(environment) if config.exploration_ridge is None else config.exploration_ridge
-    )
-    return Belief(statistics.model(jnp.asarray(ridge), True), statistics, jnp.asarray(ridge))
+    ridge = None if config.exploration_ridge is None else jnp.asarray(config.exploration_ridge)
+    return Belief(statistics.model(ridge, True), statistics, ridge)
 
 
 def gather(

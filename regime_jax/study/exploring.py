@@ -9,9 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from regime_jax.exploration.continuous import OptimisticPlan, Progress
 from regime_jax.exploration.counts import EMPTY, Counts
-from regime_jax.exploration.explorer import PRACTICAL_BONUS
-from regime_jax.exploration.models import RELATIVE_RIDGE
-from regime_jax.exploration.optimism import Optimism
+from regime_jax.exploration.optimism import PRACTICAL_BONUS, Optimism
 from regime_jax.exploration.sampled import Samples
 from regime_jax.mdp.dynamics import at
 from regime_jax.mdp.finite import MDP
@@ -73,14 +71,12 @@ def _add_counts(counts: Counts, episode: Trajectory) -> tuple[Counts, Array]:
 
 @kernel()
 def counted_model(counts: Counts) -> MDP:
-    return counts.model(jnp.asarray(RELATIVE_RIDGE), repaired=True)
+    return counts.model(None, repaired=True)
 
 
 @kernel()
 def _most_uncertain(counts: Counts) -> TabularPolicy:
-    optimism = Optimism(
-        jnp.asarray(PRACTICAL_BONUS), jnp.asarray(RELATIVE_RIDGE), counts.horizon, paper=False
-    )
+    optimism = Optimism(jnp.asarray(PRACTICAL_BONUS), None, counts.horizon)
     model = counts.model(optimism.ridge, repaired=False)
     assert model.widths is not None and model.terminal is not None
     widths = at(model.widths, 0) * ~model.terminal
@@ -100,14 +96,10 @@ def explore_smooth(
     actions, rank = view.see(simulator, probes[0].observations[0]).shape
     _check_size("episodes × steps × actions × basis", episodes * horizon * actions * rank)
     _check_size("steps × basis × basis", horizon * rank * rank)
-    sizes = np.ones(rank)
-    largest = np.abs(np.concatenate([played.features for played in probes])).max(0)
-    sizes[: len(largest)] = np.where(largest > 0, largest, 1)
-    ridge = jnp.asarray(RELATIVE_RIDGE * sizes**2)
-    optimism = Optimism(jnp.asarray(PRACTICAL_BONUS), ridge, horizon, paper=False)
-    progress = Progress.initial(rank, optimism)
+    optimism = Optimism(jnp.asarray(PRACTICAL_BONUS), None, horizon)
+    progress = Progress.initial(rank, horizon)
     samples = Samples.empty(
-        horizon=horizon, rank=rank, actions=actions, room=episodes, dimension=len(largest)
+        horizon=horizon, rank=rank, actions=actions, room=episodes, dimension=len(simulator.names)
     )
     bases: list[np.ndarray] = []
 
@@ -122,7 +114,7 @@ def explore_smooth(
         taken = play(optimist).actions
         episode = _padded(np.array(bases), horizon), _padded(taken, horizon), len(taken)
         samples, progress = _add_samples(samples, progress, *episode)
-    return kernel()(Samples.model)(samples, ridge)
+    return kernel()(Samples.model)(samples)
 
 
 _optimistic: Callable[..., Array] = kernel()(OptimisticPlan.probabilities)
