@@ -81,7 +81,7 @@ class Samples:
         return jax.nn.one_hot(self.actions, self.basis.shape[2], axis=1) * self.active[:, None]
 
     def taken(self) -> Float[Array, "H r K"]:
-        return jnp.sum(self.basis * self.visits()[:, None], 2)
+        return jnp.take_along_axis(self.basis, self.actions[:, None, None], 2, mode="clip")[:, :, 0]
 
     def prior(self, ridge: Float[Array, ""] | None) -> Float[Array, "r r"]:
         """Λ before any episode. By default, from each feature's largest size so far."""

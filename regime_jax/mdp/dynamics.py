@@ -5,6 +5,7 @@
 actions vectorise, and with a leading axis T that is 1 if they are stationary and H if not.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -87,7 +88,9 @@ class Sparse:
         reached = values.at[at(self.successors, step)].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
-        return jnp.sum(at(self.probabilities, step) * reached, 0)
+        terms = at(self.probabilities, step) * reached
+        # On CPU a few additions fuse with the gather, and are many times faster than a reduction.
+        return functools.reduce(jnp.add, terms) if len(terms) <= 24 else terms.sum(0)
 
     def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
         flows = at(self.probabilities, step) * occupancy
