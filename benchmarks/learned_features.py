@@ -56,17 +56,14 @@ def curves(weights: jax.Array) -> jax.Array:
         task = draw_task(keys[0])
         seen = task.mdp.with_features(task.mdp.features @ weights)
         design = rj.select_pairs(keys[1], seen, pairs=BUDGETS[-1])
-        shown = rj.collect(keys[2], seen, design)
-        real = [
-            task.mdp.features[side.states[:, :-1], side.actions]
-            for side in (shown.first, shown.second)
-        ]
-        chance = jax.nn.sigmoid((real[1] - real[0]).sum(1) @ task.theta)
-        labels = jax.random.bernoulli(keys[3], chance).astype(float)
+        queries = rj.collect(keys[2], task.mdp, design)
+        labels = rj.teachers.bradley_terry(keys[3], queries, task.theta)
 
         def gap(budget: jax.Array) -> jax.Array:
             asked = jnp.where(jnp.arange(BUDGETS[-1]) < budget, labels, jnp.nan)
-            theta = rj.fit_reward(shown.differences, asked, scale=seen.feature_scale()).theta
+            theta = rj.fit_reward(
+                queries.differences @ weights, asked, scale=seen.feature_scale()
+            ).theta
             return rj.gap(task.mdp, task.theta, rj.plan(seen, theta))
 
         return jax.lax.map(gap, jnp.array(BUDGETS))

@@ -25,7 +25,10 @@ class Queries:
 
 
 def collect(key: PRNGKeyArray, mdp: Environment, design: Design) -> Queries:
-    """Roll each of a design's pairs out once in the real environment."""
+    """Roll each of a design's pairs out once in the real environment.
+
+    The queries are in the environment's reward features, which need not be the design's.
+    """
     if not isinstance(design, Design):
         raise ValueError(f"design must be a result of select_pairs, not {type(design).__name__}")
     given, wanted = _sizes(mdp), _sizes(design.model)
@@ -36,7 +39,7 @@ def collect(key: PRNGKeyArray, mdp: Environment, design: Design) -> Queries:
 
 def _sizes(environment: Environment) -> dict[str, int]:
     checked_environment(environment)
-    sizes = {"H": environment.horizon, "A": environment.actions, "d": environment.dimension}
+    sizes = {"H": environment.horizon, "A": environment.actions}
     if isinstance(environment, Simulator) or environment.sampled:
         return sizes | {"basis": basis_size(environment)}
     return sizes | {"S": environment.states}
