@@ -25,11 +25,16 @@ RANGES = {
     "uniform": (16, 2048),
     PLAIN_POOL: (16, 1024),
 }
+# This curve must go further to meet its last target.
+LONGER = {("gridworld", "regime-pool"): (32, 1024)}
 SINGLE_ROUND = ("regime", "rpo-explore", "random-reward", "uniform")
 BASELINES = ("mutual-information", "dps", PLAIN_POOL, *SINGLE_ROUND)
 # Imperfect teachers and learned dynamics are run at one budget, with the strongest methods.
 CONDITION_LABELS = 128
 CONDITION_METHODS = ("adaptive", "mutual-information", "dps", "regime")
+# More rounds and more rollouts, on the tasks where `adaptive` is only level with its best rival.
+LEVEL_TASKS = ("random_linear", "garnet")
+EFFORTS = ("adaptive, 32 rounds", "adaptive, pool of 4,096", "regime-pool, pool of 8,192")
 
 
 def doublings(fewest: int, most: int) -> tuple[int, ...]:
@@ -38,7 +43,7 @@ def doublings(fewest: int, most: int) -> tuple[int, ...]:
 
 def label_costs(folder: Path, seeds: int, figure: Path | None) -> list[pd.DataFrame]:
     found = pd.concat(
-        rows(folder, STANDARD, task, method, doublings(*span), seeds)
+        rows(folder, STANDARD, task, method, doublings(*LONGER.get((task, method), span)), seeds)
         for task in TASKS
         for method, span in RANGES.items()
     )
@@ -67,10 +72,19 @@ def other_conditions(folder: Path, seeds: int) -> pd.DataFrame:
     return report.condition_table(found)
 
 
+def more_effort(folder: Path, seeds: int) -> pd.DataFrame:
+    found = pd.concat(
+        rows(folder, STANDARD, task, method, (CONDITION_LABELS,), seeds)
+        for task in LEVEL_TASKS
+        for method in ("adaptive", "regime-pool", *EFFORTS)
+    )
+    return report.effort_table(found)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where runs and compiled code are kept")
-    parser.add_argument("--seeds", type=int, default=4 * BLOCK, help="for the curves")
+    parser.add_argument("--seeds", type=int, default=2 * BLOCK, help="for the curves")
     parser.add_argument("--condition-seeds", type=int, default=BLOCK, help="for the teachers")
     parser.add_argument("--figure", type=Path, help="draw the curves in this PNG or PDF")
     given = parser.parse_args()
@@ -80,6 +94,7 @@ def main() -> None:
     jax.config.update("jax_compilation_cache_dir", str(given.folder / "compiled"))
     for table in label_costs(given.folder, given.seeds, given.figure):
         print(report.markdown(table), end="\n\n", flush=True)
+    print(report.markdown(more_effort(given.folder, given.seeds)), end="\n\n", flush=True)
     print(report.markdown(other_conditions(given.folder, given.condition_seeds)))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator
 
 from regime_jax.plots.figures import COLOURS, GUIDE, MARKERS, panels, save
 from regime_jax.sweeps import summary
@@ -111,16 +111,34 @@ def ratios(
     return cells | {"geometric mean": geometric_mean(list(found.values())).shown(".2f")}
 
 
+def mean_gaps(rows: pd.DataFrame) -> dict[str, Cost]:
+    """Each method's mean gap on one task at one budget."""
+    return {
+        name: Cost(np.maximum(target_gaps(curve)[:, 0], summary.ZERO_GAP))
+        for name, curve in curves_of(rows).items()
+    }
+
+
+def effort_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """At one budget: each variant's mean gap over that of its method's defaults."""
+    table = {}
+    for task, group in rows.groupby("task", sort=False):
+        gaps = mean_gaps(group)
+        table[task] = {
+            name: gap.over(gaps[name.split(",")[0]]).shown(".2f")
+            for name, gap in gaps.items()
+            if name not in OURS
+        }
+    return pd.DataFrame(table).rename_axis("gap over the default's")
+
+
 def condition_table(rows: pd.DataFrame) -> pd.DataFrame:
     """At one budget: adaptive's mean gap over that of the best rival, on the same seeds."""
     table: dict[str, dict[str, str]] = {}
     for condition, tasks in rows.groupby("condition", sort=False):
         found, cells = [], {}
         for task, group in tasks.groupby("task", sort=False):
-            gaps = {
-                name: Cost(np.maximum(target_gaps(curve)[:, 0], summary.ZERO_GAP))
-                for name, curve in curves_of(group).items()
-            }
+            gaps = mean_gaps(group)
             ours = gaps.pop("adaptive")
             best = min(gaps, key=lambda name: gaps[name].values[0])
             found.append(ours.over(gaps[best]))
@@ -158,7 +176,9 @@ def draw(rows: pd.DataFrame, path: Path) -> None:
         ticks = np.unique(group["labels"])
         panel.set(xscale="log", yscale="log", xlabel="labels", ylabel="mean gap", title=task)
         panel.set_xticks(ticks, map(str, ticks))
-        panel.xaxis.set_minor_locator(NullLocator())
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.minorticks_off()
     figure.legend(
         *axes[0].get_legend_handles_labels(),
         loc="outside lower center",

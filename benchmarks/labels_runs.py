@@ -46,14 +46,20 @@ def random_action_pool(key: PRNGKeyArray, knowledge: rj.Knowledge, pairs: int) -
     return rj.Pool(rj.OptimalFor(jnp.zeros((1, *knowledge.shape))), pick, runs=1024)
 
 
-VARIANTS = {PLAIN_POOL: rj.Method(random_action_pool, round_size=1, fixed_pool=True)}
+VARIANTS = {
+    PLAIN_POOL: rj.Config(rj.Method(random_action_pool, round_size=1, fixed_pool=True)),
+    "adaptive, 32 rounds": rj.Config("adaptive", rounds=32),
+    "adaptive, pool of 4,096": rj.Config("adaptive", pool=4096),
+    "regime-pool, pool of 8,192": rj.Config("regime-pool", pool=8192),
+}
 
 
 def rows(
     folder: Path, condition: str, task: str, method: str, budgets: tuple[int, ...], seeds: int
 ) -> pd.DataFrame:
     """One row for each seed and budget."""
-    config = rj.Config(VARIANTS.get(method, method), known_dynamics=condition != LEARNED)
+    config = VARIANTS[method] if method in VARIANTS else rj.Config(method)
+    config = config.replace(known_dynamics=condition != LEARNED)
     # With one label a round, too, a smaller budget is a prefix of a larger one.
     shared = config.nested or (config.chooser.round_size == 1 and config.known_dynamics)
     tables = []

@@ -14,6 +14,9 @@ from regime_jax.tracing import chunked_map, kernel, record
 
 SAMPLES = 256
 CONFIDENCE = 0.9
+# The standard deviation of the log of the reward's size, when the prior alone decides it. Without
+# it the bound holds in only half of the runs that have fewer labels than weights.
+SIZE_DOUBT = 0.6
 
 
 @record
@@ -52,7 +55,8 @@ def remaining_value(
 @kernel()
 def _remaining(key: PRNGKeyArray, options: MDP | Array, posterior: Posterior) -> RemainingValue:
     options, posterior = jax.lax.stop_gradient((options, posterior))
-    rewards = posterior.sample(key, SAMPLES)
+    for_rewards, for_sizes = jax.random.split(key)
+    rewards = posterior.sample(for_rewards, SAMPLES)
     if isinstance(options, MDP):
         current = optimal_features(options, posterior.theta)
 
@@ -67,5 +71,8 @@ def _remaining(key: PRNGKeyArray, options: MDP | Array, posterior: Posterior) ->
         losses = chunked_map(
             lambda theta: jnp.max(others @ theta.ravel()), rewards, elements_each=len(flat)
         )
-    losses = jnp.maximum(losses, 0)
+    # The posterior takes its prior's width as known, but that was estimated from the same labels.
+    prior_share = jnp.mean(posterior.ridge.ravel() * jnp.sum(posterior.factor**2, 1))
+    sizes = jnp.exp(SIZE_DOUBT * prior_share * jax.random.normal(for_sizes, (SAMPLES,)))
+    losses = sizes * jnp.maximum(losses, 0)
     return RemainingValue(losses.mean(), jnp.quantile(losses, CONFIDENCE))

@@ -18,7 +18,9 @@ KEYS = jax.random.split(KEY, 64)
 
 
 def belief(mean, deviation):
-    return dataclasses.replace(prior((len(mean),), 1 / deviation), theta=jnp.asarray(mean))
+    """A normal posterior that owes nothing to its prior."""
+    wide = prior((len(mean),), 1 / deviation)
+    return dataclasses.replace(wide, theta=jnp.asarray(mean), ridge=0 * wide.ridge)
 
 
 @given(st.sampled_from([0.0, 0.3, 1.0]), st.sampled_from([0.5, 2.0]))
@@ -46,8 +48,8 @@ def test_nothing_remains_with_one_candidate():
 def test_the_bound_holds_and_falls_as_labels_arrive():
     def one(key):
         keys = jax.random.split(key, 5)
-        options, theta = jax.random.normal(keys[0], (50, 6)), jax.random.normal(keys[1], (6,))
-        differences = jax.random.normal(keys[2], (400, 6))
+        options, theta = jax.random.normal(keys[0], (50, 24)), jax.random.normal(keys[1], (24,)) / 2
+        differences = jax.random.normal(keys[2], (400, 24))
         labels = jax.random.bernoulli(keys[3], jax.nn.sigmoid(differences @ theta))
 
         def after(count):
@@ -57,7 +59,7 @@ def test_the_bound_holds_and_falls_as_labels_arrive():
             loss = returns.max() - returns[jnp.argmax(options @ posterior.theta)]
             return loss, rj.remaining_value(keys[4], options, posterior).upper
 
-        return jax.lax.map(after, jnp.array([25, 100, 400]))
+        return jax.lax.map(after, jnp.array([12, 100, 400]))
 
     losses, bounds = jax.lax.map(one, jax.random.split(KEY, 300))
     assert np.all((losses <= bounds).mean(0) >= 0.85)
