@@ -107,6 +107,14 @@ def test_the_later_key_press_wins_in_any_order(folder, ids, send):
     assert len(study.answers(folder, history=True)) == 2
 
 
+def test_a_longer_page_file_does_not_undo_a_typed_correction(folder, ids, send):
+    press = (ids[0], "left", "labeller-a", EARLY)
+    send("page.csv", press)
+    send("typed.csv", (ids[0], "right", "labeller-a"))
+    assert send("page (1).csv", press, (ids[1], "tie", "labeller-a", LATE)).outdated == 1
+    assert counted(folder) == [("labeller-a", "right"), ("labeller-a", "tie")]
+
+
 def test_naming_answers_afterwards_does_not_count_them_twice(folder, ids):
     sheet = type_answers(folder, {ids[0]: "left"})
     assert study.import_answers(folder, sheet).unnamed == 1
@@ -115,6 +123,27 @@ def test_naming_answers_afterwards_does_not_count_them_twice(folder, ids):
         study.import_answers(folder, sheet, labeller="labeler-a")
     study.import_answers(folder, type_answers(folder, {ids[0]: "tie"}))
     assert counted(folder) == [("labeller-a", "tie")]
+
+
+@pytest.mark.parametrize("by_option", [False, True])
+def test_a_sheet_passed_to_a_second_person_does_not_count_twice(folder, ids, by_option):
+    sheet = type_answers(folder, {ids[0]: "left"})
+    study.import_answers(folder, sheet, labeller="labeller-a")
+    option, typed = ("labeller-b", "") if by_option else ("", "labeller-b")
+    type_answers(folder, {ids[1]: "tie"}, labeller=typed)
+    with pytest.raises(ValueError, match=r"imported before.*'labeller-a'"):
+        study.import_answers(folder, sheet, labeller=option)
+    type_answers(folder, {ids[0]: "left"}, labeller="labeller-a")
+    study.import_answers(folder, sheet, labeller=option)
+    assert counted(folder) == [("labeller-a", "left"), ("labeller-b", "tie")]
+
+
+def test_a_name_changed_in_a_sheet_does_not_count_twice(folder, ids, send):
+    send("a.csv", (ids[0], "left", "labeler-a"))
+    with pytest.raises(ValueError, match="imported before"):
+        send("a.csv", (ids[0], "left", "labeller-a"))
+    # Other answers under the same file name are another person's.
+    assert send("a.csv", (ids[0], "right", "labeller-b")).new == 1
 
 
 def test_two_people_who_were_taken_for_one_can_be_told_apart(folder, ids, send):

@@ -91,8 +91,9 @@ class History:
         earlier = [old for old in own if old.file == answer.file] or [
             old for old in own if old.digest == answer.digest
         ]
-        if answer.answered_at and any(old.late and _same_press(old, answer) for old in own):
-            return True
+        # Each of the page's files repeats every earlier key press.
+        if answer.answered_at and answer.formerly is None:
+            return any(_same_press(old, answer) for old in own)
         return bool(earlier) and _same_press(earlier[-1], answer)
 
     def _append(self, entry: Answer) -> None:

@@ -6,7 +6,7 @@ or not at all.
 
 import dataclasses
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 from filelock import FileLock
@@ -63,8 +63,7 @@ def import_answers(folder: Folder, *files: str | os.PathLike[str], labeller: str
     sheets = [read_answers(file, study, ids, labeller) for file in files]
     with FileLock(study.folder / ".labels.lock"):
         history = read_history(study)
-        if labeller:
-            _refuse_second_name(history, sheets)
+        _refuse_second_name(history, sheets)
         before = len(history.entries)
         outcomes = history.merge(sheets)
         if len(history.entries) > MOST_ANSWERS:
@@ -77,15 +76,30 @@ def import_answers(folder: Folder, *files: str | os.PathLike[str], labeller: str
 
 
 def _refuse_second_name(history: History, sheets: list[list[Answer]]) -> None:
-    """A mistyped --labeller must not turn one person's file into two people's."""
-    owners = {(old.file, old.digest): old.labeller for old in history.counted() if old.labeller}
+    """A mistyped name, or a sheet that is passed on, must not make two people's labels of one's.
+
+    The page's answers need no such care, since their times identify them.
+    """
+    given: dict[tuple[str, str], list[Answer]] = defaultdict(list)
+    for old in history.counted():
+        if old.labeller and not old.answered_at:
+            given[old.file, folded(old.labeller)].append(old)
     for sheet in filter(None, sheets):
-        owner = owners.get((sheet[0].file, sheet[0].digest))
-        if owner and folded(owner) not in {folded(answer.labeller) for answer in sheet}:
-            raise ValueError(
-                f"{sheet[0].file} was imported before, with these same answers, for {owner!r}. "
-                "If another person gave them too, import a copy of the file"
-            )
+        held = {(answer.id, answer.answer) for answer in sheet}
+        present = {(answer.id, folded(answer.labeller)) for answer in sheet}
+        added = {pair for pair, name in present if name and name not in history.standing[pair]}
+        for (file, name), earlier in given.items():
+            if (
+                file == sheet[0].file
+                and all((old.id, old.answer) in held for old in earlier)
+                and any(old.id in added and (old.id, name) not in present for old in earlier)
+            ):
+                raise ValueError(
+                    f"{file} has answers that were imported before for {earlier[0].labeller!r}, "
+                    "and would count twice. If they are that person's, put that name beside each "
+                    "in the column `labeller`. If another person gave them too, import a copy of "
+                    "the file"
+                )
 
 
 def read_history(study: Study) -> History:
