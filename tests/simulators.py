@@ -69,3 +69,15 @@ def of_outcome(observation, action, reached):
 
 def one_argument(observation):
     return [1]
+
+
+class OwnCorridor(Corridor):
+    """Its features read the environment's own state, and not the observation."""
+
+    def features(self, observation, action):
+        return {"time": 1, "coin": self.cell == 1}
+
+
+class OwnCart(Cart):
+    def features(self, observation, action):
+        return super().features(self.seen, action)

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +60,16 @@ def test_two_rounds_teach_the_way_out(corridor):
         policy(1, 12)
 
 
+def test_a_study_of_format_1_opens_and_goes_on(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "study-1", tmp_path / "old")
+    assert study.status(folder).labellers == {"simulated": 8}
+    assert study.import_answers(folder, folder / "queries.csv", labeller="simulated").repeated == 8
+    actions = [study.load_policy(folder)(cell, 0) for cell in range(1, 8)]
+    np.testing.assert_allclose(study.fit(folder).theta, [-0.138, -0.109, 1.013], atol=0.01)
+    assert [study.load_policy(folder)(cell, 0) for cell in range(1, 8)] == actions
+    assert study.next_round(folder, pairs=40).pending == 40
+
+
 def test_continuous_observations_with_dynamics_that_the_features_miss(tmp_path):
     study.new(tmp_path, env="tests.simulators:Cart", pairs=40, horizon=12, episodes=200)
     first = study.trajectories(tmp_path, read_rows(tmp_path / "queries.csv")[0]["id"])["left"]
@@ -70,6 +82,13 @@ def test_continuous_observations_with_dynamics_that_the_features_miss(tmp_path):
         for policy in (study.load_policy(tmp_path), lambda *_: random.integers(3))
     )
     assert learned > 6 and chance < 2
+
+
+def test_a_method_reads_the_state_of_the_environment_that_is_filmed(tmp_path):
+    study.new(tmp_path, env="tests.simulators:OwnCorridor", pairs=5, episodes=9)
+    for row in read_rows(tmp_path / "queries.csv"):
+        for side in study.trajectories(tmp_path, row["id"]).values():
+            np.testing.assert_array_equal(side["features"][:, 1], side["observations"][:-1] == 1)
 
 
 def test_too_many_frames_are_refused_and_nothing_is_left(tmp_path, monkeypatch):
@@ -93,6 +112,7 @@ def test_too_many_frames_are_refused_and_nothing_is_left(tmp_path, monkeypatch):
         (Corridor, "tests.simulators:not_finite", "must be a finite number"),
         (Corridor, "tests.simulators:one_argument", r"must take \(observation, action\)"),
         ("CartPole-v1", "tests.simulators:of_outcome", "without the next observation"),
+        ("tests.simulators:OwnCart", None, "depend on the observation and the action alone"),
     ],
 )
 def test_refusals(tmp_path, env, features, message):

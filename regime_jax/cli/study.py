@@ -56,7 +56,8 @@ def new(
         int | None, typer.Option(help="The most steps in an episode. By default its own limit.")
     ] = None,
     episodes: Annotated[
-        int | None, typer.Option(help="Episodes to explore. By default 2,000, or 300 in Python.")
+        int | None,
+        typer.Option(help="Episodes to explore. By default 2,000, or 300 in your own environment."),
     ] = None,
     frames: Annotated[
         bool, typer.Option(help="Show what your environment renders, if it renders rgb_array.")
@@ -157,8 +158,8 @@ def fit(folder: Folder, json: JsonOption = False) -> None:
     else:
         print("Agreement: no pair has two labellers")
     print(
-        f"More labels could still gain {report.remaining_value:.3g} in return on average "
-        f"(90% upper bound: {report.remaining_value_upper:.3g})."
+        f"More labels could still gain {report.remaining_value:.3g} in return on average, "
+        f"and at most {report.remaining_value_upper:.3g} with 90% probability."
     )
     if report.saved:
         print(f"The best choice so far gains {report.value_gained:.3g} over chance.")

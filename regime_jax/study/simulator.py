@@ -63,20 +63,25 @@ class Simulator:
         if not isinstance(space := self.env.action_space, gymnasium.spaces.Discrete):
             raise ValueError(f"a study needs Discrete actions, and {env} has {space}")
         self.actions, self.first_action = int(space.n), int(space.start)
-        own = getattr(self.env.unwrapped, "features", None)
-        function = _resolve(features) if features else own
-        if not callable(function):
+        self._given = _resolve(features) if features else None
+        if not callable(function := self._function(self.env)):
             raise ValueError(
                 f"{env} needs a feature function of (observation, action): give --features "
                 "module:attribute, or give the environment a method `features`"
             )
-        self._function = function
         self.sees_outcome = _sees_outcome(function)
         self.names = names
 
-    def features(self, observation: Any, action: int, *outcome: Any) -> Float[np.ndarray, "d"]:
+    def _function(self, env: gymnasium.Env) -> Any:
+        """A method may read its environment's state, so it is taken from the one being stepped."""
+        return self._given or getattr(env.unwrapped, "features", None)
+
+    def features(
+        self, observation: Any, action: int, *outcome: Any, film: bool = False
+    ) -> Float[np.ndarray, "d"]:
         """The first result sets the names. Later ones must have the same."""
-        result = self._function(observation, self.first_action + action, *outcome)
+        function = self._function(self.camera if film else self.env)
+        result = function(observation, self.first_action + action, *outcome)
         try:
             if not isinstance(result, Mapping):
                 result = {f"feature_{i}": x for i, x in enumerate(np.atleast_1d(result))}
@@ -122,10 +127,10 @@ class Simulator:
             action = int(np.sum(sums[:-1] <= random.random() * sums[-1]))
             # Before the step, since a method may read the environment's own state.
             if not self.sees_outcome:
-                features.append(self.features(now, action))
+                features.append(self.features(now, action, film=film))
             reached, _, terminated, truncated, _ = env.step(self.first_action + action)
             if self.sees_outcome:
-                features.append(self.features(now, action, reached))
+                features.append(self.features(now, action, reached, film=film))
             observations.append(copy.deepcopy(reached))
             actions.append(action)
             if film:

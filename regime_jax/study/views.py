@@ -82,6 +82,14 @@ def choose_view(simulator: Simulator, probes: list[Played], random: np.random.Ge
             "with continuous observations the policy scores an action before it is taken, so the "
             "feature function must take (observation, action), without the next observation"
         )
+    for played in probes:
+        again = list(map(simulator.features, played.observations, played.actions.tolist()))
+        if not np.allclose(again, played.features):
+            raise ValueError(
+                "with continuous observations the policy computes features from what it is shown, "
+                "so they must depend on the observation and the action alone. Put the state that "
+                "they read into the observation"
+            )
     seen = np.array([numbers(space, x) for played in probes for x in played.observations])
     # Bounds far beyond anything seen are a way of saying that there are none.
     loose = highest - lowest > 100 * np.ptp(seen, axis=0) + 1
