@@ -115,6 +115,10 @@ def test_a_report_on_a_grid_shows_both_rewards(tmp_path, per_step):
     np.testing.assert_allclose([true, shifted], [expected - expected.mean()] * 2, atol=1e-5)
     rj.plots.save(figure, tmp_path / "run.png")
     assert len(rj.plots.run_report(dataclasses.replace(task, grid=None), result).axes) == 2
+    if per_step:
+        advantages = dataclasses.replace(result, differences=jnp.zeros((6, 12)))
+        shown = " ".join(texts(rj.plots.run_report(task, advantages))).lower()
+        assert "learned policy" in shown and "learned reward" not in shown and "weight" not in shown
 
 
 def test_the_command_writes_each_figure_as_png_and_pdf(tmp_path):

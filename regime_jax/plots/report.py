@@ -27,21 +27,29 @@ def run_report(task: Task, result: Result) -> Figure:
     """True against learned weights and rewards, and on a grid both rewards with their policies.
 
     Rewards are shown less their mean at each step: a constant changes no comparison.
+    "regime-action" learns no reward, so only its policy is shown, against the optimal one.
     """
     if not isinstance(task, Task) or not isinstance(result, Result) or np.ndim(result.gap):
         raise ValueError("run_report takes a Task, and the Result of one run on it")
     if result.theta.shape[-1] != task.mdp.dimension:
         raise ValueError("the result comes from a task with another number of features")
+    # Only advantages have weights for each step and yet comparisons of one step each.
+    rewarded = np.ndim(result.differences) != result.theta.ndim
     finite = isinstance(task.mdp, MDP) or task.mdp.exact is not None
-    figure, axes = panels(1 + finite + 2 * (finite and task.grid is not None), columns=2)
-    _draw_weights(axes[0], task, np.asarray(result.theta))
+    count = rewarded + finite + 2 * (finite and task.grid is not None)
+    figure, axes = panels(count, columns=2 if rewarded else 3)
+    if rewarded:
+        _draw_weights(axes[0], task, np.asarray(result.theta))
     if finite:
-        mdp = finite_form(task.mdp)
+        mdp, panel = finite_form(task.mdp), axes[rewarded]
         true, learned = (_centred_rewards(mdp, theta) for theta in (task.theta, result.theta))
-        _draw_agreement(axes[1], true, learned, "reward")
-        axes[1].set_title("Each state and action, less the mean")
+        if rewarded:
+            _draw_agreement(panel, true, learned, "reward")
+            panel.set_title("Each state and action, less the mean")
+        else:
+            _draw_visits(panel, task, result.policy)
         if task.grid is not None:
-            _draw_grids(axes[2:], task, result, true, learned)
+            _draw_grids(axes[-2:], task, result, true, learned if rewarded else None)
     figure.suptitle(
         f"Gap {float(result.gap):.3g} after {int(result.labels_used):,} labels "
         f"and {int(result.episodes_used):,} episodes"
@@ -52,6 +60,13 @@ def run_report(task: Task, result: Result) -> Figure:
 def _centred_rewards(mdp: MDP, theta: Array) -> Float[np.ndarray, "T A S"]:
     rewards = np.asarray(linear_scores(theta, mdp.feature_table))
     return rewards - rewards.mean((1, 2), keepdims=True)
+
+
+def _draw_visits(panel: Axes, task: Task, policy: Policy) -> None:
+    mdp = finite_form(task.mdp)
+    best, learned = (np.asarray(_conduct(mdp, each)[1]) for each in (plan(mdp, task.theta), policy))
+    _draw_agreement(panel, best, learned, "policy")
+    panel.set(title="Share of the time in each state", xlabel="optimal policy")
 
 
 def _draw_weights(panel: Axes, task: Task, learned: Float[np.ndarray, "*H d"]) -> None:
@@ -80,14 +95,16 @@ def _draw_agreement(panel: Axes, true: np.ndarray, learned: np.ndarray, name: st
 
 
 def _draw_grids(
-    axes: list[Axes], task: Task, result: Result, true: np.ndarray, learned: np.ndarray
+    axes: list[Axes], task: Task, result: Result, true: np.ndarray, learned: np.ndarray | None
 ) -> None:
     assert task.grid is not None
     mdp = finite_form(task.mdp)
+    second = "True reward, learned policy" if learned is None else "Learned reward and policy"
+    learned = true if learned is None else learned
     limit = np.nanmax(np.abs([true.mean((0, 1)), learned.mean((0, 1))])) or 1
     sides = (
         ("True reward, optimal policy", true, plan(mdp, task.theta)),
-        ("Learned reward and policy", learned, result.policy),
+        (second, learned, result.policy),
     )
     for panel, (title, rewards, policy) in zip(axes, sides, strict=True):
         image = _draw_grid(panel, task.grid, rewards.mean((0, 1)), limit, *_conduct(mdp, policy))
