@@ -21,7 +21,7 @@ from regime_jax.storage import load, save
 from regime_jax.study.episodes import check_page_size
 from regime_jax.study.exploring import counted, counted_model, explore_numbered, explore_smooth
 from regime_jax.study.simulator import Actor, Played, Simulator
-from regime_jax.study.source import MODEL, candidates, save_policy
+from regime_jax.study.source import MODEL, candidates, feature_scale, save_policy
 from regime_jax.study.store import Pair, Study
 from regime_jax.study.views import Numbered, View, actor, choose_view
 from regime_jax.tracing import take
@@ -98,7 +98,7 @@ class SimulatorSource:
         return counted_model(self.learned) if isinstance(self.learned, Counts) else self.learned
 
     def scale(self) -> Float[Array, "d"]:
-        return self.options.feature_scale()
+        return feature_scale(self.options)
 
     def best_action(self, policy: Policy) -> Callable[[Any, int], int]:
         act, first = actor(self.simulator, self.view, policy), self.simulator.first_action

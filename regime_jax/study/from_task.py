@@ -20,7 +20,7 @@ from regime_jax.queries import run_policies, runnable_plan
 from regime_jax.reward import Posterior
 from regime_jax.storage import load, save
 from regime_jax.study.episodes import Episode, checked_names, length_title
-from regime_jax.study.source import MODEL, candidates, save_policy
+from regime_jax.study.source import MODEL, candidates, feature_scale, save_policy
 from regime_jax.study.store import Pair, Study
 from regime_jax.task import Task
 from regime_jax.tracing import take
@@ -68,7 +68,7 @@ class TaskSource:
         return self.model
 
     def scale(self) -> Float[Array, "d"]:
-        return self.model.feature_scale()
+        return feature_scale(self.model)
 
     def choose(self, key: PRNGKeyArray, belief: Posterior, count: int) -> list[Pair]:
         if (size := 2 * count * self.model.horizon * self.model.dimension) > MOST_NUMBERS:

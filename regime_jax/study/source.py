@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax.design.adaptive import adaptive
 from regime_jax.design.interface import Knowledge, Pool
@@ -15,10 +15,13 @@ from regime_jax.planning.exact import value
 from regime_jax.reward import Posterior
 from regime_jax.storage import save
 from regime_jax.study.store import Pair
+from regime_jax.tracing import kernel
 
 MODEL = "rounds/model.npz"
 POLICY = "policy.npz"
 ROLLOUTS = (256, 2_048)
+
+feature_scale = kernel()(MDP.feature_scale)
 
 
 class Source(Protocol):
@@ -59,5 +62,9 @@ def save_policy(
     folder: Path, model: MDP, theta: Float[np.ndarray, "d"], policy: Policy
 ) -> tuple[Path, float]:
     save(folder / POLICY, policy)
-    gain = value(model, theta, policy) - value(model, theta, uniform_policy(model))
-    return folder / POLICY, float(gain)
+    return folder / POLICY, float(_gain(model, theta, policy))
+
+
+@kernel()
+def _gain(model: MDP, theta: Float[ArrayLike, "d"], policy: Policy) -> Float[Array, ""]:
+    return value(model, theta, policy) - value(model, theta, uniform_policy(model))

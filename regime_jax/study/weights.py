@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -53,7 +54,8 @@ def weigh(
     rows = padded(differences, 0), padded(labels, np.nan)
 
     def fit_rows(weights: np.ndarray) -> Fit:
-        return fit_reward(*rows, weights=padded(weights, 0), ridge=ridge)
+        # On the host, so that reading the result compiles nothing more.
+        return jax.device_get(fit_reward(*rows, weights=padded(weights, 0), ridge=ridge))
 
     fit = fit_rows(counts)
     theta, errors = np.asarray(fit.theta, float), np.asarray(fit.standard_errors, float)
