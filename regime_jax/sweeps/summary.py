@@ -61,11 +61,12 @@ def groups(rows: pd.DataFrame, axes: list[str]) -> Iterator[tuple[dict[str, Any]
 
 
 def summarise(rows: pd.DataFrame) -> pd.DataFrame:
-    """For each cell: its runs and failures, its mean gap with a standard error, and its costs."""
+    """For each cell: its mean gap with a standard error, its runs and failures, and its costs."""
     return pd.DataFrame(
         fixed
-        | _counts(group)
+        # First, because pandas leaves out the middle columns when it prints.
         | {"gap": counted_gaps(group).mean(), "standard_error": counted_gaps(group).sem()}
+        | _counts(group)
         | {name: group[name].mean() for name in cost_columns(rows)}
         for fixed, group in groups(rows, axes_of(rows))
     )
