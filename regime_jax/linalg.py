@@ -35,9 +35,9 @@ def rank_one_update(
     An explicit float32 inverse drifts by several percent when the vectors lie in a subspace; its
     square root does not. Returns the new factor, and the g for which Λ⁻¹ falls by ggᵀ.
     """
-    whitened = jnp.sum(factor * vector[..., :, None], -2)
+    whitened = jnp.vecmat(vector, factor)
     root = jnp.sqrt(1 + jnp.sum(whitened**2, -1, keepdims=True))
-    gain = jnp.sum(factor * whitened[..., None, :], -1) / root
+    gain = jnp.matvec(factor, whitened) / root
     return factor - (gain / (1 + root))[..., :, None] * whitened[..., None, :], gain
 
 
