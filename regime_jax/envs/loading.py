@@ -63,6 +63,8 @@ def from_npz(
     `per_outcome` and `feature_names` are optional. Without `needs_theta`, a missing θ is zero.
     """
     arrays = read_arrays(path)
+    if "regime_jax" in arrays:
+        raise ValueError(f"{path} is for regime_jax.load. Write a task's arrays with numpy.savez")
 
     def array(name: str) -> Any:
         if name not in arrays:
