@@ -196,12 +196,12 @@ def design(per_step: bool) -> Row:
     return Row(ours, *min(reached)[::-1], operations, traffic, 4 * 64 * table)
 
 
-def fit(title: str, plain: bool) -> Row:
+def fit(title: str) -> Row:
     from benchmarks import fit as fits
 
     work = fits.WORKLOADS[title]()
     jax.clear_caches()
-    ours = timed(work.with_diagnostics if plain else work.ours)
+    ours = timed(work.ours)
     seconds = fits.compare(work, repeats=3)
     peer = min(work.peers, key=seconds.__getitem__)
     # The least that any method needs: a few gradients, of two passes over the data each.
@@ -279,7 +279,7 @@ def rows() -> dict[str, tuple[Callable[[], Row], float]]:
         "100,000×200",
         "1,000 fits of 500×40",
     ):
-        table[f"Fit, {title}"] = partial(fit, title, False), 2
+        table[f"Fit, {title}"] = partial(fit, title), 2
     table["Planning, one reward"] = partial(planning, 1), 1
     table["Planning, 64 rewards"] = partial(planning, 64), 10
     return table
