@@ -21,6 +21,16 @@ TASK = rj.envs.garnet(KEY)
 known = functools.partial(rj.Config, known_dynamics=True, labels=64)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+    # Slow code must not be reused by other tests.
+    jax.clear_caches()
+
+
 @functools.cache
 def runs(method):
     """Episodes, rounds and gaps on 40 tasks. The benchmark's runner compiles the fit only once."""
