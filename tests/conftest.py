@@ -20,6 +20,13 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    """Each compiled program holds memory maps, and Linux limits how many a process has."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def data():
     """The folder of public data sets, which is not distributed with the project."""
