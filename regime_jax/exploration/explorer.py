@@ -27,6 +27,7 @@ from regime_jax.tracing import kernel, numbered_keys, record
 
 RULES = ("practical", "paper")
 MAX_EPISODES = 10_000_000
+REPLAN_GROWTH = 2
 
 
 @record
@@ -65,8 +66,8 @@ def explore(
             `ridge` default to Theorem 4's and whose model is the unrepaired regression.
         replan_growth: on continuous states, plan again once det Λ has grown by this factor (as a
             geometric mean over the steps). It is 2 by default, and 1, every episode, for "paper".
-        resume: an earlier result, whose settings are kept. With the same key, 50 episodes and
-            then 50 more are the same as 100.
+        resume: an earlier result, whose rule, bonus and ridge are kept. With the same key, 50
+            episodes and then 50 more are the same as 100.
     """
     checked_environment(mdp)
     episodes = checks.count("episodes", episodes, most=MAX_EPISODES)
@@ -79,7 +80,7 @@ def explore(
         _check_resume(mdp, resume, None if rule is None else paper, penalty)
         paper = resume.optimism.paper
     if replan_growth is None:
-        replan_growth = 1 if paper else 2
+        replan_growth = 1 if paper else REPLAN_GROWTH
     growth = checks.scalar("replan_growth", replan_growth)
     checks.require("replan_growth", growth, lambda x: x >= 1, "it must be at least 1")
     found = _explore(checks.key(key), mdp, episodes, beta, penalty, paper, growth, resume)

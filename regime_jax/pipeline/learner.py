@@ -25,6 +25,7 @@ from regime_jax.pipeline.rounds import (
     episode_count,
     first_knowledge,
     informed,
+    joined,
     pair,
     play,
     policy_count,
@@ -163,7 +164,7 @@ def gather(
     start = (belief, known.posterior, (known.differences, known.labels))
     (belief, _, answers), seen = jax.lax.scan(one_round, start, (jnp.arange(rounds), keys))
     if seen is not None:
-        forecast = jax.tree.map(lambda rows: jax.lax.collapse(rows, 0, 2), seen)
+        forecast = joined(seen)
     return Evidence(
         belief.model, answers[0][: config.labels], answers[1][: config.labels], forecast, episodes
     )

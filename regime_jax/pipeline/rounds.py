@@ -103,7 +103,7 @@ def play(
         runs = jax.vmap(run_policies, (0, None, None, None))(
             numbered_keys(key, choice.runs), environment, model, choice.policies
         )
-        return choice.policies, _joined(runs)
+        return choice.policies, joined(runs)
     return _follow_chain(key, environment, model, choice, pairs, per_step)
 
 
@@ -137,9 +137,9 @@ def _follow_chain(
         return chain.observe(state, second - first), (policies, episodes)
 
     policies, episodes = jax.lax.scan(link, chain.state, numbered_keys(key, pairs))[1]
-    return _joined(policies), _joined(episodes)
+    return joined(policies), joined(episodes)
 
 
-def _joined(tree: T) -> T:
+def joined(tree: T) -> T:
     """Merge the two leading axes of every leaf."""
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), tree)

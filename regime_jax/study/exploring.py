@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from regime_jax.exploration.continuous import OptimisticPlan, Progress
 from regime_jax.exploration.counts import EMPTY, Counts
+from regime_jax.exploration.explorer import REPLAN_GROWTH
 from regime_jax.exploration.optimism import PRACTICAL_BONUS, Optimism
 from regime_jax.exploration.sampled import Samples
 from regime_jax.mdp.dynamics import at
@@ -20,7 +21,6 @@ from regime_jax.study.views import Numbered, Smooth, actor
 from regime_jax.tracing import kernel
 
 MOST_NUMBERS = 10**8
-REPLAN_GROWTH = 2
 
 Play = Callable[[Actor], Played]
 
