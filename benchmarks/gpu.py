@@ -15,14 +15,14 @@ import numpy as np
 
 import regime_jax as rj
 from benchmarks.measure import duration, once, print_table
-from regime_jax.linalg import quadratic_form, rank_one_update
+from regime_jax._core.linalg import quadratic_form, rank_one_update
+from regime_jax._core.tracing import kernel
 from regime_jax.sweeps.cells import make_cells
 from regime_jax.sweeps.devices import Layout, Machine, this_machine
 from regime_jax.sweeps.programs import Engine
 from regime_jax.sweeps.spec import read_spec
 from regime_jax.sweeps.steps import plant
 from regime_jax.sweeps.workers import Workers
-from regime_jax.tracing import kernel
 
 TOLERANCE = 1e-4
 GOAL_SECONDS = 60

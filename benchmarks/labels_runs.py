@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 import regime_jax as rj
 from regime_jax.design.mutual_information import mutual_information
-from regime_jax.pipeline.experiment import explore_stage, label_stage, prepare
+from regime_jax.pipeline.run import explore_stage, label_stage, prepare
 from regime_jax.planning.exact import reference_values
 
 # Tuning used the seeds below 128.

@@ -16,8 +16,8 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 import regime_jax as rj
+from regime_jax.io.tables import csv_text
 from regime_jax.study.store import open_study
-from regime_jax.tables import csv_text
 
 PAIRS = 10_000
 SEED = 0

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import regime_jax as rj
-from regime_jax.linalg import quadratic_form, rank_one_update
+from regime_jax._core.linalg import quadratic_form, rank_one_update
 from tests import examples, transcription
 
 KEY = jax.random.key(0)

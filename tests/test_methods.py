@@ -10,11 +10,11 @@ import pytest
 
 import regime_jax as rj
 from benchmarks import labels_report, labels_runs
+from regime_jax._core.tracing import take
 from regime_jax.design.dps import dps
 from regime_jax.design.rpo_explore import rpo_explore
-from regime_jax.pipeline.experiment import explore_stage, label_stage, prepare
+from regime_jax.pipeline.run import explore_stage, label_stage, prepare
 from regime_jax.reward import prior
-from regime_jax.tracing import take
 
 KEY = jax.random.key(0)
 TASK = rj.envs.garnet(KEY)

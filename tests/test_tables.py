@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regime_jax import tables
-from regime_jax.tables import csv_text, read_table
+from regime_jax.io import tables
+from regime_jax.io.tables import csv_text, read_table
 
 CLEAN = [[1.5, -2], [1234.5, 0.25]]
 

@@ -58,7 +58,7 @@ def fit(
     For example: regime fit trips.csv --first price_A,time_A --second price_B,time_B
     --label choice --first-label A --second-label B
     """
-    from regime_jax.study.elsewhere import fit_table
+    from regime_jax.study.table_fit import fit_table
 
     reuse_compiled_code()
     weights = fit_table(

@@ -34,7 +34,7 @@ def run(
     import jax
 
     import regime_jax as rj
-    from regime_jax import checks
+    from regime_jax._core import checks
 
     reuse_compiled_code()
     config = rj.Config(method, labels, episodes, known_dynamics)
@@ -58,7 +58,7 @@ def _run_with_progress(key: Any, task: "Task", config: "Config") -> "Result":
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from regime_jax.pipeline import experiment
+    from regime_jax.pipeline import run as experiment
 
     task, config = experiment.prepare(task, config)
     columns = (

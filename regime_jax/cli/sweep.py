@@ -177,7 +177,7 @@ def _grid_figure(folder: Path, rows: "pd.DataFrame") -> dict[str, "Figure"]:
 
 
 def _selected(rows: "pd.DataFrame", conditions: list[str]) -> "pd.DataFrame":
-    from regime_jax import checks
+    from regime_jax._core import checks
     from regime_jax.sweeps.summary import axes_of, shown
 
     for condition in conditions:

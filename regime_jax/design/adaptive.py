@@ -3,8 +3,8 @@
 import jax
 from jaxtyping import PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, Pool
 from regime_jax.design.targeting import policy_stakes, targeted_pool
+from regime_jax.interfaces import Knowledge, Pool
 
 
 def adaptive(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:

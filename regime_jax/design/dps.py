@@ -2,7 +2,7 @@
 
 from jaxtyping import PRNGKeyArray
 
-from regime_jax.design.interface import Design, Knowledge, OptimalFor
+from regime_jax.interfaces import Design, Knowledge, OptimalFor
 
 
 def dps(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.linalg import rank_one_update
-from regime_jax.tracing import numbered_keys
+from regime_jax._core.linalg import rank_one_update
+from regime_jax._core.tracing import numbered_keys
 
 T = TypeVar("T")
 

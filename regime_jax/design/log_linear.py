@@ -4,18 +4,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.linalg import first_best
+from regime_jax._core.tracing import kernel
 from regime_jax.design.greedy import greedy_design
-from regime_jax.design.interface import Design
 from regime_jax.design.regime import MAX_PAIRS, initial_root, theta_shape
-from regime_jax.linalg import first_best
+from regime_jax.interfaces import Design
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import LogLinearPolicy
 from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.exact import policy_features
 from regime_jax.planning.log_linear import ascend, greedy_directions
 from regime_jax.planning.optimistic import feature_bound, optimistic_features
-from regime_jax.tracing import kernel
 
 STARTS = 8
 STEPS = 24

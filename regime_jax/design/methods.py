@@ -2,13 +2,13 @@
 
 from regime_jax.design.adaptive import adaptive
 from regime_jax.design.dps import dps
-from regime_jax.design.interface import Method
 from regime_jax.design.mutual_information import mutual_information
 from regime_jax.design.random_reward import random_reward
 from regime_jax.design.regime import regime
 from regime_jax.design.regime_pool import regime_pool
 from regime_jax.design.rpo_explore import rpo_explore
 from regime_jax.design.uniform import uniform
+from regime_jax.interfaces import Method
 
 METHODS: dict[str, Method] = {
     "regime": Method(regime, single_round=True, nested=True),

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, OptimalFor, Pool
 from regime_jax.design.pair_search import Outlook, expected_information, greedy_pairs, softening
+from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
 # As many episodes as `adaptive` runs in all.
 POLICIES = 1024

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax.linalg import safe_sqrt
+from regime_jax._core.linalg import safe_sqrt
+from regime_jax._core.tracing import kernel
 from regime_jax.reward import Posterior
-from regime_jax.tracing import kernel
 
 ANCHORS = 8
 PASSES = 2

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from regime_jax import checks, reward
-from regime_jax.batching import one_at_a_time
+from regime_jax import reward
+from regime_jax._core import checks
+from regime_jax._core.batching import one_at_a_time
+from regime_jax._core.linalg import safe_divide
+from regime_jax._core.tracing import kernel
 from regime_jax.design.pair_search import Outlook, centred, greedy_pairs
 from regime_jax.design.regime import MAX_PAIRS
-from regime_jax.linalg import safe_divide
 from regime_jax.reward import Posterior
-from regime_jax.tracing import kernel
 
 # Directions in which no target differs keep this share of the largest variance.
 FLOOR = 1e-9

@@ -3,8 +3,8 @@
 import jax
 from jaxtyping import PRNGKeyArray
 
-from regime_jax.design.interface import Design, Knowledge, OptimalFor
-from regime_jax.tracing import numbered_keys
+from regime_jax._core.tracing import numbered_keys
+from regime_jax.interfaces import Design, Knowledge, OptimalFor
 
 
 def random_reward(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:

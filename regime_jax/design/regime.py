@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from regime_jax import checks
-from regime_jax.design.interface import Design, Knowledge, OptimalFor
-from regime_jax.linalg import first_best, rank_one_update, safe_divide, safe_norm
+from regime_jax._core import checks
+from regime_jax._core.linalg import first_best, rank_one_update, safe_divide, safe_norm
+from regime_jax._core.tracing import chunked_map, kernel
+from regime_jax.interfaces import Design, Knowledge, OptimalFor
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.passes import optimal_features, table_size
-from regime_jax.tracing import chunked_map, kernel
 
 MAX_PAIRS = 1_000_000
 MAX_WEIGHTS = 20_000

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.design.interface import Chain, Knowledge, OptimalFor
+from regime_jax._core.linalg import rank_one_update
 from regime_jax.design.regime import initial_root
-from regime_jax.linalg import rank_one_update
+from regime_jax.interfaces import Chain, Knowledge, OptimalFor
 
 # The factor W of V⁻¹ = WWᵀ, and the previous reward.
 State = tuple[Float[Array, "D D"], Float[Array, "*H d"]]

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.design.interface import Knowledge, OptimalFor, Pool
+from regime_jax._core.tracing import chunked_map
 from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
+from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 from regime_jax.planning.passes import optimal_features, table_size
-from regime_jax.tracing import chunked_map
 
 PLAUSIBLE = 128
 RUNS = 4

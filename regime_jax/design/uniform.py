@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from regime_jax.design.interface import Design, Knowledge, OptimalFor
+from regime_jax.interfaces import Design, Knowledge, OptimalFor
 
 
 def uniform(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel
 from regime_jax.mdp.constructors import linear_mdp, sparse_mdp, tabular_mdp
 from regime_jax.mdp.finite import MDP
-from regime_jax.task import Grid, Task
-from regime_jax.tracing import kernel
+from regime_jax.pipeline.task import Grid, Task
 
 # Up to this many states, products with a dense table are faster than gathering successors.
 DENSE_STATES = 128

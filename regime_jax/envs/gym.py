@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from regime_jax import checks
+from regime_jax._core import checks
 from regime_jax.mdp.constructors import sparse_mdp
-from regime_jax.task import Task
+from regime_jax.pipeline.task import Task
 
 USE_A_SIMULATOR = (
     "Describe it with regime_jax.simulator(reset, step, features), or run a study on it with "

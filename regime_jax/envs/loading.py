@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
 from regime_jax.envs.continuous import continuous_linear, puddle_world
 from regime_jax.envs.finite import combination_lock, garnet, gridworld, random_linear, river_swim
 from regime_jax.envs.gym import from_gymnasium
-from regime_jax.files import read_arrays
+from regime_jax.io.files import read_arrays
 from regime_jax.mdp.constructors import linear_mdp, sparse_mdp, tabular_mdp
-from regime_jax.task import Task
+from regime_jax.pipeline.task import Task
 
 BUILT_IN: dict[str, Callable[..., Task]] = {
     "gridworld": gridworld,

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax._core.linalg import quadratic_form, rank_one_update
+from regime_jax._core.tracing import record, take
 from regime_jax.exploration.optimism import Optimism
 from regime_jax.exploration.regression import covariance_factor, squared_widths
 from regime_jax.exploration.sampled import Samples
-from regime_jax.linalg import quadratic_form, rank_one_update
 from regime_jax.mdp.dynamics import combine
 from regime_jax.mdp.rollouts import Noise, Trajectory, roller
 from regime_jax.mdp.simulator import Simulator
 from regime_jax.planning.passes import backward_pass
-from regime_jax.tracing import record, take
 
 
 @record

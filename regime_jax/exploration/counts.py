@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from regime_jax._core.linalg import safe_divide
+from regime_jax._core.tracing import record, static
 from regime_jax.exploration.optimism import RELATIVE_RIDGE
-from regime_jax.linalg import safe_divide
 from regime_jax.mdp.dynamics import Dense, Sparse
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.tracing import record, static
 
 EMPTY = -1
 

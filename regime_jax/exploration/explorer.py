@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from regime_jax import checks, theory
+from regime_jax import theory
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, numbered_keys, record
 from regime_jax.exploration.continuous import Progress, explore_by_sampling
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.finite import Uncertainty, explore_by_counts, explore_by_regression
@@ -23,7 +25,6 @@ from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import basis_size
 from regime_jax.mdp.rollouts import Trajectory, episode_noise
 from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
-from regime_jax.tracing import kernel, numbered_keys, record
 
 RULES = ("practical", "paper")
 MAX_EPISODES = 10_000_000

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from regime_jax._core.linalg import rank_one_update
+from regime_jax._core.tracing import record, take
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.optimism import Optimism
 from regime_jax.exploration.regression import Regression, covariance_factor, squared_widths
-from regime_jax.linalg import rank_one_update
 from regime_jax.mdp.dynamics import at, combine
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.rollouts import Noise, Roller, Trajectory, roller
-from regime_jax.tracing import record, take
 
 # Subtracting from the squared widths accumulates rounding error, so they are recomputed this often.
 REFRESH_EVERY = 512

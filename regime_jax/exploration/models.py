@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, numbered_keys
 from regime_jax.exploration.continuous import basis_along
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.regression import Regression
@@ -16,7 +17,6 @@ from regime_jax.mdp.policies import basis_size
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment, Simulator
 from regime_jax.planning.optimistic import feature_bound
-from regime_jax.tracing import kernel, numbered_keys
 
 Statistics = Counts | Regression | Samples
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.policies import choose
 from regime_jax.planning.passes import backward_pass
-from regime_jax.tracing import record, static
 
 # The default λ, as a share of a feature's squared size. At the paper's 1, a pair that was tried
 # once is half forgotten.

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from regime_jax._core.factor import inverse_root
+from regime_jax._core.linalg import safe_divide, safe_sqrt
+from regime_jax._core.tracing import record, static
 from regime_jax.exploration.optimism import RELATIVE_RIDGE
-from regime_jax.factor import inverse_root
-from regime_jax.linalg import safe_divide, safe_sqrt
 from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.tracing import record, static
 
 
 @record

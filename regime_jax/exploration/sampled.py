@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from regime_jax._core.linalg import safe_divide
+from regime_jax._core.tracing import record, static
 from regime_jax.exploration.optimism import RELATIVE_RIDGE
 from regime_jax.exploration.regression import regress, repair
-from regime_jax.linalg import safe_divide
 from regime_jax.mdp.finite import MDP
-from regime_jax.tracing import record, static
 
 # The size of a feature that has only been 0. Its first other value then calls for a new plan.
 LEAST_SIZE = 1e-8

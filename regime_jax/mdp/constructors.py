@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import CHUNK_ELEMENTS
 from regime_jax.mdp.dynamics import Dense, LowRank, Sparse
 from regime_jax.mdp.finite import MDP, feature_table
-from regime_jax.tracing import CHUNK_ELEMENTS
 
 MAX_HORIZON = 100_000
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from regime_jax.tracing import record
+from regime_jax._core.tracing import record
 
 Step = Int[Array, ""] | int
 Basis = Float[Array, "T r A S"]

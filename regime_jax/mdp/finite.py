@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.dynamics import Basis, Dynamics, LowRank, Step, combine
-from regime_jax.tracing import record, static
 
 
 @record

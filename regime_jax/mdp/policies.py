@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, record
 from regime_jax.mdp.dynamics import Step
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.simulator import Environment, Simulator, finite_form
-from regime_jax.tracing import kernel, record
 
 
 def choose(

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, numbered_keys, record
 from regime_jax.mdp.dynamics import at, cumulative, draw
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, checked_policy, probabilities_at
 from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
-from regime_jax.tracing import kernel, numbered_keys, record
 
 
 @record

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.constructors import MAX_HORIZON
 from regime_jax.mdp.finite import MDP
-from regime_jax.tracing import record, static
 
 
 @record

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from regime_jax.linalg import safe_divide, safe_sqrt
+from regime_jax._core.linalg import safe_divide, safe_sqrt
+from regime_jax._core.tracing import record
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.tracing import record
 
 LEAST_ROLLOUTS = 8
 # Errors above these are suspect, if noise cannot explain them. A sound model's errors in single

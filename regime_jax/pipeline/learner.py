@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.config import Config
-from regime_jax.design.interface import Choice, OptimalFor, Pool
+from regime_jax._core.tracing import numbered_keys, record, static, take
 from regime_jax.exploration.explorer import Exploration, explore
 from regime_jax.exploration.models import (
     Statistics,
@@ -16,10 +15,13 @@ from regime_jax.exploration.models import (
     no_statistics,
     with_room,
 )
+from regime_jax.feedback.pairs import Queries, predicted_features
+from regime_jax.interfaces import Choice, OptimalFor, Pool
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment, Simulator, finite_form
+from regime_jax.pipeline.config import Config
 from regime_jax.pipeline.diagnostics import Forecast
 from regime_jax.pipeline.rounds import (
     episode_count,
@@ -31,8 +33,6 @@ from regime_jax.pipeline.rounds import (
     policy_count,
     propose,
 )
-from regime_jax.queries import Queries, predicted_features
-from regime_jax.tracing import numbered_keys, record, static, take
 
 Ask = Callable[[PRNGKeyArray, Queries], Float[Array, "N"]]
 

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax import checks
-from regime_jax.config import Config
-from regime_jax.design.interface import Chain, Choice, Design, Knowledge, OptimalFor, Pool
+from regime_jax._core import checks
+from regime_jax._core.tracing import T, numbered_keys
 from regime_jax.design.log_linear import select_log_linear_pairs
 from regime_jax.design.regime import theta_shape
+from regime_jax.feedback.pairs import Queries, pair_up, run_policies, unpaired
+from regime_jax.interfaces import Chain, Choice, Design, Knowledge, OptimalFor, Pool
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment
-from regime_jax.queries import Queries, pair_up, run_policies, unpaired
+from regime_jax.pipeline.config import Config
 from regime_jax.reward import Posterior, posterior, prior
-from regime_jax.tracing import T, numbered_keys
 
 Policies = Policy | OptimalFor
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from regime_jax import checks
-from regime_jax.linalg import safe_divide
+from regime_jax._core import checks
+from regime_jax._core.linalg import safe_divide
+from regime_jax._core.tracing import kernel
 from regime_jax.mdp.dynamics import LowRank
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import (
@@ -18,7 +19,6 @@ from regime_jax.mdp.policies import (
 )
 from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.passes import expected_features, solve
-from regime_jax.tracing import kernel
 
 
 def plan(

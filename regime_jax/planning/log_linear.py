@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from regime_jax import checks
-from regime_jax.factor import inverse_root
-from regime_jax.linalg import safe_divide, safe_norm, within_radius
+from regime_jax._core import checks
+from regime_jax._core.factor import inverse_root
+from regime_jax._core.linalg import safe_divide, safe_norm, within_radius
+from regime_jax._core.tracing import kernel
 from regime_jax.mdp.dynamics import at
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import LogLinearPolicy
@@ -17,7 +18,6 @@ from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.exact import policy_features
 from regime_jax.planning.optimistic import feature_bound, optimistic_value
 from regime_jax.planning.passes import solve
-from regime_jax.tracing import kernel
 
 PLANNING_STEPS = 200
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from regime_jax import checks
-from regime_jax.linalg import safe_norm
+from regime_jax._core import checks
+from regime_jax._core.linalg import safe_norm
+from regime_jax._core.tracing import chunked_map, kernel
 from regime_jax.mdp.dynamics import at
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import Policy, checked_policy, policy_table
 from regime_jax.mdp.simulator import finite_form
 from regime_jax.planning.passes import backward_pass
-from regime_jax.tracing import chunked_map, kernel
 
 
 def optimistic_value(

@@ -9,7 +9,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from regime_jax import checks
+from regime_jax._core import checks
 from regime_jax.plots.figures import COLOURS, GUIDE, MARKERS, panels, text
 from regime_jax.sweeps import summary
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from regime_jax.files import atomic_write
+from regime_jax.io.files import atomic_write
 
 # Okabe and Ito's colours, which survive colour blindness, and markers that survive grey print.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

@@ -6,15 +6,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from regime_jax._core.tracing import kernel
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import Policy, policy_table
 from regime_jax.mdp.simulator import finite_form
-from regime_jax.pipeline.experiment import Result
+from regime_jax.pipeline.run import Result
+from regime_jax.pipeline.task import Grid, Task
 from regime_jax.planning.exact import plan
 from regime_jax.planning.passes import forward_pass
 from regime_jax.plots.figures import COLOURS, GUIDE, panels, text
-from regime_jax.task import Grid, Task
-from regime_jax.tracing import kernel
 
 # More weights than this are points, because their names would overlap.
 MOST_BARS = 24

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from regime_jax import checks
+from regime_jax._core import checks
 
 CONVENTION = (
     "a label is 1 if the second is preferred, 0 if the first, 0.5 for a tie (or any probability) "

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, record
 from regime_jax.reward import arguments
 from regime_jax.reward.descent import Stopping
 from regime_jax.reward.evidence import estimate, flat_scale, one_sided
 from regime_jax.reward.likelihood import objective_of
-from regime_jax.tracing import kernel, record
 
 # The last step is still taken, so what is left is far below the posterior's own spread.
 STOPPING = Stopping(tolerance=0.02, limit=40)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from regime_jax.factor import inverse_root, solve
-from regime_jax.linalg import safe_norm
+from regime_jax._core.factor import inverse_root, solve
+from regime_jax._core.linalg import safe_norm
 from regime_jax.reward import implicit
 from regime_jax.reward.descent import Stopping, step_error
 from regime_jax.reward.likelihood import Objective

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from regime_jax.batching import one_at_a_time, when
-from regime_jax.factor import inverse_root
+from regime_jax._core.batching import one_at_a_time, when
+from regime_jax._core.factor import inverse_root
+from regime_jax._core.tracing import kernel
 from regime_jax.reward.descent import Stopping
 from regime_jax.reward.likelihood import Objective, gram, objective_of
 from regime_jax.reward.solvers import minimise
-from regime_jax.tracing import kernel
 
 # A separated margin grows by about 1 in a step, so it cannot pass for converged at this.
 SEPARATION_STOPPING = Stopping(tolerance=1e-3, limit=100)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from regime_jax.factor import solve
-from regime_jax.linalg import safe_divide, safe_norm
+from regime_jax._core.factor import solve
+from regime_jax._core.linalg import safe_divide, safe_norm
 from regime_jax.reward import implicit
 from regime_jax.reward.descent import Progress, Stopping, beginning, descend, search_line
 from regime_jax.reward.likelihood import Objective

@@ -6,15 +6,15 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from regime_jax import checks
-from regime_jax.linalg import safe_divide, safe_norm, safe_sqrt
+from regime_jax._core import checks
+from regime_jax._core.linalg import safe_divide, safe_norm, safe_sqrt
+from regime_jax._core.tracing import kernel, record
 from regime_jax.reward import arguments, evidence, implicit
 from regime_jax.reward.constraint import minimise_within
 from regime_jax.reward.descent import Stopping, full_tolerance
 from regime_jax.reward.diagnostics import Diagnosis, diagnose, free_directions
 from regime_jax.reward.likelihood import objective_of
 from regime_jax.reward.solvers import Solution, minimise
-from regime_jax.tracing import kernel, record
 
 NEWTON_LIMIT = 200
 OPTIMIZER_LIMIT = 10_000

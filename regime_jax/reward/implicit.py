@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from regime_jax.factor import inverse_root, solve
+from regime_jax._core.factor import inverse_root, solve
 from regime_jax.reward.likelihood import Objective
 
 

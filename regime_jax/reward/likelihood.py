@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from regime_jax.factor import inverse_root
-from regime_jax.tracing import take
+from regime_jax._core.factor import inverse_root
+from regime_jax._core.tracing import take
 
 # On CPU, vector @ matrix runs on one core. From this size a reduction, which uses all, is faster.
 PARALLEL_ELEMENTS = 2**19

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from regime_jax.batching import when
-from regime_jax.factor import solve
-from regime_jax.linalg import safe_divide
+from regime_jax._core.batching import when
+from regime_jax._core.factor import solve
+from regime_jax._core.linalg import safe_divide
 from regime_jax.reward.descent import (
     Progress,
     Stopping,

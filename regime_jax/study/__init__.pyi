@@ -1,4 +1,3 @@
-from .elsewhere import fit_table as fit_table
 from .handout import export as export
 from .history import Answer as Answer
 from .labels import Status as Status
@@ -12,3 +11,4 @@ from .report import load_policy as load_policy
 from .rounds import new as new
 from .rounds import next_round as next_round
 from .store import trajectories as trajectories
+from .table_fit import fit_table as fit_table

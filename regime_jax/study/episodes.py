@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from regime_jax.tables import folded
+from regime_jax.io.tables import folded
 
 MOST_FEATURES = 1_000
 MOST_PAGE_BYTES = 300 * 2**20

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from regime_jax._core.tracing import kernel
 from regime_jax.exploration.continuous import OptimisticPlan, Progress
 from regime_jax.exploration.counts import EMPTY, Counts
 from regime_jax.exploration.explorer import REPLAN_GROWTH
@@ -18,7 +19,6 @@ from regime_jax.mdp.policies import TabularPolicy, choose
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.study.simulator import Actor, Played, Simulator
 from regime_jax.study.views import Numbered, Smooth, actor
-from regime_jax.tracing import kernel
 
 MOST_NUMBERS = 10**8
 

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from regime_jax.design.pool import pick_pairs
+from regime_jax.io.tables import csv_text
 from regime_jax.reward import Posterior
 from regime_jax.study.episodes import check_page_size
 from regime_jax.study.recorded import Recorded, read_pool
 from regime_jax.study.store import Pair, Study, read_arrays, write_arrays, write_text
-from regime_jax.tables import csv_text
 
 POOL = "rounds/pool.npz"
 RANKING = "ranking.csv"

@@ -11,20 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax.design.interface import OptimalFor
+from regime_jax._core.tracing import take
 from regime_jax.exploration.counts import Counts
+from regime_jax.interfaces import OptimalFor
+from regime_jax.io.storage import load, save
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.planning.exact import optimal_policy
 from regime_jax.reward import Posterior
-from regime_jax.storage import load, save
 from regime_jax.study.episodes import check_page_size
 from regime_jax.study.exploring import counted, counted_model, explore_numbered, explore_smooth
 from regime_jax.study.simulator import Actor, Played, Simulator
 from regime_jax.study.source import MODEL, candidates, feature_scale, save_policy
 from regime_jax.study.store import Pair, Study
 from regime_jax.study.views import Numbered, View, actor, choose_view
-from regime_jax.tracing import take
 
 EPISODES = 300
 PROBES = 20

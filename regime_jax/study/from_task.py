@@ -9,21 +9,22 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax import checks, envs
+from regime_jax import envs
+from regime_jax._core import checks
+from regime_jax._core.tracing import take
 from regime_jax.envs.gym import USE_A_SIMULATOR
 from regime_jax.exploration.explorer import explore
+from regime_jax.feedback.pairs import run_policies, runnable_plan
+from regime_jax.io.storage import load, save
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, probabilities_at
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment
-from regime_jax.queries import run_policies, runnable_plan
+from regime_jax.pipeline.task import Task
 from regime_jax.reward import Posterior
-from regime_jax.storage import load, save
 from regime_jax.study.episodes import Episode, checked_names, length_title
 from regime_jax.study.source import MODEL, candidates, feature_scale, save_policy
 from regime_jax.study.store import Pair, Study
-from regime_jax.task import Task
-from regime_jax.tracing import take
 
 EPISODES = 2_000
 MOST_NUMBERS = 2 * 10**8

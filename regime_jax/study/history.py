@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from regime_jax.tables import folded
+from regime_jax.io.tables import folded
 
 # The second trajectory of a pair is the right one.
 LABELS = {"left": 0.0, "right": 1.0, "tie": 0.5, "skip": math.nan}

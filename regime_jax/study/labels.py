@@ -12,10 +12,10 @@ import numpy as np
 from filelock import FileLock
 from jaxtyping import Float
 
+from regime_jax.io.tables import folded
 from regime_jax.study.history import LABELS, Answer, History
 from regime_jax.study.sheet import read_answers
 from regime_jax.study.store import Folder, Study, open_study, read_json, write_json
-from regime_jax.tables import folded
 
 LEDGER = "labels.json"
 MOST_ANSWERS = 1_000_000

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
+from regime_jax.io.tables import Table, folded, read_table
 from regime_jax.study.episodes import Episode, checked_names, data_url, length_title
-from regime_jax.tables import Table, folded, read_table
 
 MOST_TRAJECTORIES = 1_000_000
 NAME_COLUMNS = ("id", "trajectory", "trajectory_id", "episode", "episode_id", "name")

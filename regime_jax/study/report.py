@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from regime_jax.stopping import remaining_value
-from regime_jax.storage import load
+from regime_jax.io.storage import load
+from regime_jax.pipeline.stopping import remaining_value
 from regime_jax.study.agreement import Agreement, agreement
 from regime_jax.study.labels import comparisons
 from regime_jax.study.rounds import belief, restore

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
 from regime_jax.reward import Posterior, posterior, prior
 from regime_jax.study.from_pool import RANKING, PoolSource
 from regime_jax.study.from_task import TaskSource

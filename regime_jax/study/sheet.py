@@ -5,9 +5,9 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
+from regime_jax.io.tables import Table, csv_text, folded, heading, read_table
 from regime_jax.study.history import LABELS, Answer
 from regime_jax.study.store import Study
-from regime_jax.tables import Table, csv_text, folded, heading, read_table
 
 SHEET = "queries.csv"
 COLUMNS = ["id", "round", "left", "right", "answer", "labeller"]

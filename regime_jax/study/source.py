@@ -7,15 +7,15 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from regime_jax._core.tracing import kernel
 from regime_jax.design.adaptive import adaptive
-from regime_jax.design.interface import Knowledge, Pool
+from regime_jax.interfaces import Knowledge, Pool
+from regime_jax.io.storage import save
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, uniform_policy
 from regime_jax.planning.exact import value
 from regime_jax.reward import Posterior
-from regime_jax.storage import save
 from regime_jax.study.store import Pair
-from regime_jax.tracing import kernel
 
 MODEL = "rounds/model.npz"
 POLICY = "policy.npz"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from regime_jax import files
+from regime_jax.io import files
 from regime_jax.study.episodes import Episode, account
 
 VERSION = 1

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Array, Float, Int
 
+from regime_jax._core.tracing import kernel, record
 from regime_jax.mdp.policies import LinearPolicy, LogLinearPolicy, Policy, TabularPolicy
 from regime_jax.study.simulator import Actor, Played, Simulator, numbers
-from regime_jax.tracing import kernel, record
 
 MOST_STATES = 20_000
 MOST_OBSERVED = 1_000

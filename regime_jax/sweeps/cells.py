@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Key
 
-from regime_jax.config import Config
+from regime_jax._core.tracing import record, static
 from regime_jax.envs.loading import BUILT_IN, from_npz, task_maker
+from regime_jax.feedback.teachers import Teacher
+from regime_jax.pipeline.config import Config
+from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.settings import SECTIONS, declared_options
 from regime_jax.sweeps.spec import Spec
-from regime_jax.task import Task
-from regime_jax.teachers import Teacher
-from regime_jax.tracing import record, static
 
 
 @record

@@ -14,7 +14,7 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, Int
 
-from regime_jax.tracing import take
+from regime_jax._core.tracing import take
 
 # Left free for the compiler, for fragmentation and for everything else on the machine.
 MEMORY_SHARE = 0.8

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Bool
 
-from regime_jax.files import atomic_write
+from regime_jax.io.files import atomic_write
 from regime_jax.sweeps.identity import describe, differences
 from regime_jax.sweeps.spec import Spec
 

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from regime_jax import checks
-from regime_jax.config import Config
+from regime_jax._core import checks
+from regime_jax.pipeline.config import Config
 from regime_jax.sweeps.cells import make_cells
 from regime_jax.sweeps.cluster import from_leader, is_leader, together
 from regime_jax.sweeps.devices import Machine, this_machine

@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from regime_jax.pipeline.experiment import Result, run
+from regime_jax.pipeline.run import Result, run
+from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.cells import draw_task, make_cells, seed_keys
 from regime_jax.sweeps.folder import read_manifest
 from regime_jax.sweeps.spec import read_spec
-from regime_jax.task import Task
 
 
 def replay(

@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from regime_jax import checks
-from regime_jax.config import METHOD_NAMES, REAL_SETTINGS, Config
-from regime_jax.design.interface import Method
+from regime_jax._core import checks
 from regime_jax.design.methods import METHODS
 from regime_jax.envs.loading import task_maker
-from regime_jax.task import Task
-from regime_jax.teachers import Teacher
+from regime_jax.feedback.teachers import Teacher
+from regime_jax.interfaces import Method
+from regime_jax.pipeline.config import METHOD_NAMES, REAL_SETTINGS, Config
+from regime_jax.pipeline.task import Task
 
 SECTIONS = ("env", "config", "teacher", "options")
 # TOML has no None, and JSON has no infinity.

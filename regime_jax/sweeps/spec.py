@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from regime_jax import checks
-from regime_jax.config import Config
+from regime_jax._core import checks
+from regime_jax.pipeline.config import Config
 from regime_jax.sweeps.settings import SECTIONS, Setting, Vocabulary, is_object, plain_value
 
 MAX_RUNS = 10_000_000

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from regime_jax.config import ACTION_METHOD, Config
-from regime_jax.pipeline.experiment import explore_stage, finish_stage, label_stage, prepare
+from regime_jax.pipeline.config import ACTION_METHOD, Config
 from regime_jax.pipeline.learner import Belief, Evidence
+from regime_jax.pipeline.run import explore_stage, finish_stage, label_stage, prepare
+from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.cells import Cell, Recipe, draw_task, seed_keys
-from regime_jax.task import Task
 
 # A larger tree is cut, so that a wide grid with few seeds still has work for every core.
 TREE_CELLS = 64

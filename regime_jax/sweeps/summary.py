@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from regime_jax import checks
+from regime_jax._core import checks
 
 FAILED_GAP = 1.0
 RESAMPLES = 1000

@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.linalg import first_best
+from regime_jax._core.tracing import chunked_map, kernel, numbered_keys, record, take
 from regime_jax.design.greedy import greedy_design
 from regime_jax.design.regime import MAX_PAIRS, PASSES, initial_root
-from regime_jax.linalg import first_best
+from regime_jax.feedback.teachers import Teacher
 from regime_jax.mdp.dynamics import at, average, combine
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import TabularPolicy, choose
 from regime_jax.mdp.rollouts import follow, roller
 from regime_jax.planning.passes import forward_pass, solve, table_size
 from regime_jax.reward import Fit, fit_reward
-from regime_jax.teachers import Teacher
-from regime_jax.tracing import chunked_map, kernel, numbered_keys, record, take
 
 STARTS = 8
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy
 from regime_jax.reward import Posterior
-from regime_jax.tracing import record, static
 
 
 @record

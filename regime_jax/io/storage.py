@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regime_jax.files import atomic_write, read_arrays
-from regime_jax.tracing import RECORDS
+from regime_jax._core.tracing import RECORDS
+from regime_jax.io.files import atomic_write, read_arrays
 
 FORMAT = 1
 HEADER = "regime_jax"
@@ -66,7 +66,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if header["format"] > FORMAT:
         raise ValueError(f"{path} has format {header['format']}: upgrade regime_jax to read it")
     # Importing the pipeline registers every record that the core can save.
-    importlib.import_module("regime_jax.pipeline.experiment")
+    importlib.import_module("regime_jax.pipeline.run")
 
     def decode(node: Any) -> Any:
         match node:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from regime_jax.io.tables import Table, folded, read_table, readings
 from regime_jax.study.episodes import checked_names
 from regime_jax.study.history import LABELS
 from regime_jax.study.weights import Weights, weigh
-from regime_jax.tables import Table, folded, read_table, readings
 
 CONVENTION = (
     "1 if the second is preferred, 0 if the first, 0.5 for a tie, and empty if skipped. "

@@ -4,18 +4,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from regime_jax import checks
-from regime_jax.design.interface import Design, OptimalFor
-from regime_jax.factor import inverse_root
+from regime_jax._core import checks
+from regime_jax._core.factor import inverse_root
+from regime_jax._core.tracing import kernel, take
+from regime_jax.feedback.pairs import Queries, predicted_features, unpaired
+from regime_jax.interfaces import Design, OptimalFor
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, checked_policy
 from regime_jax.mdp.rollouts import Trajectory
 from regime_jax.mdp.simulator import Environment, finite_form
+from regime_jax.pipeline.task import Task
 from regime_jax.planning.exact import optimal_policy, value
-from regime_jax.queries import Queries, predicted_features, unpaired
 from regime_jax.reward import fit_reward
-from regime_jax.task import Task
-from regime_jax.tracing import kernel, take
 
 
 def information(

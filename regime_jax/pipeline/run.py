@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from regime_jax import actions, checks
-from regime_jax.config import ACTION_METHOD, Config
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, record
+from regime_jax.feedback import actions
+from regime_jax.feedback.pairs import runnable_plan
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, uniform_policy
 from regime_jax.mdp.rollouts import rollout
 from regime_jax.mdp.simulator import Environment, Simulator, finite_form
+from regime_jax.pipeline.config import ACTION_METHOD, Config
 from regime_jax.pipeline.diagnostics import Forecast, model_error
 from regime_jax.pipeline.learner import Belief, Evidence, gather, learn_dynamics
-from regime_jax.pipeline.printed import with_constants
+from regime_jax.pipeline.paper import with_constants
+from regime_jax.pipeline.task import Task
 from regime_jax.planning.exact import normalised_gap, reference_values, value
 from regime_jax.planning.log_linear import plan_log_linear
-from regime_jax.queries import runnable_plan
 from regime_jax.reward import Fit, fit_reward
-from regime_jax.task import Task
-from regime_jax.tracing import kernel, record
 
 # The episodes over which a simulator with no exact model is scored.
 SCORING_EPISODES = 4096

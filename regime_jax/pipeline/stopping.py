@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from regime_jax import checks
+from regime_jax._core import checks
+from regime_jax._core.tracing import chunked_map, kernel, record
 from regime_jax.design.pool import check_posterior, checked_features
 from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.simulator import Environment, finite_form
 from regime_jax.planning.passes import optimal_features, solve, table_size
 from regime_jax.reward import Posterior
-from regime_jax.tracing import chunked_map, kernel, record
 
 SAMPLES = 256
 CONFIDENCE = 0.9

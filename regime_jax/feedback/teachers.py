@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from regime_jax import checks
-from regime_jax.queries import Queries
-from regime_jax.tracing import kernel, numbered_keys, record
+from regime_jax._core import checks
+from regime_jax._core.tracing import kernel, numbered_keys, record
+from regime_jax.feedback.pairs import Queries
 
 
 @record

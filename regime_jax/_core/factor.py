@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from regime_jax.batching import one_at_a_time
+from regime_jax._core.batching import one_at_a_time
 
 # The jitter in units of rounding error: where it starts, its growth, and where it gives up.
 FIRST_JITTER = 4

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax import checks
-from regime_jax.design.interface import Design, OptimalFor
+from regime_jax._core import checks
+from regime_jax._core.tracing import chunked_map, kernel, numbered_keys, record, take
+from regime_jax.interfaces import Design, OptimalFor
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import Policy, TabularPolicy, basis_size
 from regime_jax.mdp.rollouts import Trajectory, follow, roller
 from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
 from regime_jax.planning.exact import linear_plan, optimal_policy, policy_features
 from regime_jax.planning.passes import table_size
-from regime_jax.tracing import chunked_map, kernel, numbered_keys, record, take
 
 
 @record

@@ -2,8 +2,8 @@
 
 from jaxtyping import Array, Float, Int
 
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.simulator import Environment
-from regime_jax.tracing import record, static
 
 
 @record

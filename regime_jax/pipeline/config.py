@@ -6,13 +6,13 @@ from typing import Any
 
 from jaxtyping import ArrayLike
 
-from regime_jax import checks
-from regime_jax.design.interface import Chooser, Method
+from regime_jax._core import checks
+from regime_jax._core.tracing import record, static
 from regime_jax.design.methods import METHODS
 from regime_jax.design.regime import MAX_PAIRS
 from regime_jax.exploration.explorer import MAX_EPISODES, RULES
-from regime_jax.teachers import Teacher
-from regime_jax.tracing import record, static
+from regime_jax.feedback.teachers import Teacher
+from regime_jax.interfaces import Chooser, Method
 
 ACTION_METHOD = "regime-action"
 METHOD_NAMES = (*METHODS, ACTION_METHOD)

@@ -1,10 +1,10 @@
 """The settings that the theorems give, where a run leaves them open."""
 
 from regime_jax import theory
-from regime_jax.config import ACTION_METHOD, Config
 from regime_jax.exploration.explorer import paper_bonus
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.policies import basis_size
+from regime_jax.pipeline.config import ACTION_METHOD, Config
 from regime_jax.planning.optimistic import feature_bound
 
 # The ε at which Proposition 2's W and Theorem 4's cover are taken.

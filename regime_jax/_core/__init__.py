@@ -1,0 +1,1 @@
+"""What every kernel shares: checks, tracing, batching and linear algebra."""

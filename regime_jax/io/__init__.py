@@ -1,0 +1,1 @@
+"""Files: atomic writes, saved arrays, and CSV tables."""
