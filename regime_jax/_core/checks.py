@@ -11,14 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from regime_jax._core.tracing import is_traced
+
 # Wide enough for float32 rounding over a long row, and far below any real mistake.
 SUM_TOLERANCE = 1e-4
 # The most numbers that one stage may keep: 8 GB in float32.
 MAX_NUMBERS = 2 * 10**9
-
-
-def is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def floats(name: str, value: Any) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Key, PRNGKeyArray
 
 Arguments = ParamSpec("Arguments")
@@ -50,17 +51,81 @@ def numbered_keys(key: PRNGKeyArray, count: int, start: Any = 0) -> Key[Array, "
     return jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(count))
 
 
+def scan(
+    traced: bool, step: Callable[[T, Any], tuple[T, Any]], carry: T, inputs: Any
+) -> tuple[T, Any]:
+    """`lax.scan`, or the same loop in Python if its body cannot be traced."""
+    if traced:
+        return jax.lax.scan(step, carry, inputs)
+    outputs = []
+    for index in range(leading(inputs)):
+        carry, output = step(carry, take(inputs, index))
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+
+
+def repeat(traced: bool, unfinished: Callable[[T], Any], step: Callable[[T], T], carry: T) -> T:
+    """`lax.while_loop`, or the same loop in Python if its body cannot be traced."""
+    if traced:
+        return jax.lax.while_loop(unfinished, step, carry)
+    while unfinished(carry):
+        carry = step(carry)
+    return carry
+
+
+def in_chunks(function: Callable[[Any], T], inputs: Any, size: int, traced: bool = True) -> T:
+    """Apply a function of a batch to at most `size` rows of the leading axis at a time."""
+    count = leading(inputs)
+    chunks = -(-count // max(1, size))
+    if chunks <= 1:
+        return function(inputs)
+    size = -(-count // chunks)
+    if not traced:
+        parts = (take(inputs, slice(start, start + size)) for start in range(0, count, size))
+        return concatenated(*map(function, parts))
+    # Equal chunks compile once; `lax.map(batch_size=)` would compile the remainder again.
+    rows = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
+    return take(
+        merged(jax.lax.map(lambda chunk: function(take(inputs, chunk)), rows)), slice(count)
+    )
+
+
 def chunked_map(function: Callable[[Any], T], inputs: Any, *, elements_each: int) -> T:
     """`vmap` over the leading axis, a chunk at a time when all at once would be too large."""
-    count = len(jax.tree.leaves(inputs)[0])
-    chunks = -(-count // max(1, CHUNK_ELEMENTS // elements_each))
-    if chunks <= 1:
-        return jax.vmap(function)(inputs)
-    # Equal chunks compile once; `lax.map(batch_size=)` would compile the remainder again.
-    size = -(-count // chunks)
-    rows = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
-    outputs = jax.lax.map(lambda chunk: jax.vmap(function)(take(inputs, chunk)), rows)
-    return jax.tree.map(lambda leaf: leaf.reshape(chunks * size, *leaf.shape[2:])[:count], outputs)
+    return in_chunks(jax.vmap(function), inputs, CHUNK_ELEMENTS // elements_each)
+
+
+def leading(tree: Any) -> int:
+    """The length of the leaves' leading axis."""
+    return len(jax.tree.leaves(tree)[0])
+
+
+def merged(tree: T) -> T:
+    """Merge the two leading axes of every leaf."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def concatenated(*trees: T) -> T:
+    """Join trees along the leading axis. NumPy leaves stay on the host, in their own precision."""
+
+    def join(*leaves: Any) -> Any:
+        on_host = any(isinstance(leaf, np.ndarray) for leaf in leaves) and not is_traced(leaves)
+        return (np if on_host else jnp).concatenate(leaves)
+
+    # By leaves, since a state's own container types do not survive `save` and `load`.
+    leaves = map(join, *map(jax.tree.leaves, trees))
+    return jax.tree.unflatten(jax.tree.structure(trees[-1]), leaves)
+
+
+def as_vector(tree: Any) -> Array:
+    """A pytree's numbers as one float vector, without any random keys that it carries."""
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    numbers = [x for x in leaves if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+    return jnp.concatenate([leaf.astype(float).ravel() for leaf in numbers])
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def take(tree: T, index: Any) -> T:

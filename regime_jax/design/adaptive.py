@@ -1,10 +1,12 @@
 """Each round asks what would most change the final policy."""
 
 import jax
-from jaxtyping import PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from regime_jax.design.pool import pick_pairs
 from regime_jax.design.targeting import policy_stakes, targeted_pool
-from regime_jax.interfaces import Knowledge, Pool
+from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
 
 def adaptive(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:
@@ -14,5 +16,27 @@ def adaptive(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:
     as far as it can in a direction in which θ is uncertain and the stakes are high.
     """
     for_stakes, for_pool = jax.random.split(key)
+    if knowledge.model.costly:
+        return plausible_pool(for_stakes, for_pool, knowledge, pairs)
     stakes = policy_stakes(for_stakes, knowledge)
     return targeted_pool(for_pool, knowledge, pairs, stakes, knowledge.posterior.factor @ stakes)
+
+
+def plausible_pool(
+    for_rewards: PRNGKeyArray, for_pairs: PRNGKeyArray, knowledge: Knowledge, pairs: int
+) -> Pool:
+    """Run the plausible policies themselves, where a round affords only one batch of plans.
+
+    They improve the model where it matters, and the episodes that the learner keeps add variety.
+    """
+    posterior, count = knowledge.posterior, knowledge.model.batch
+    runs = -(-(knowledge.pool or count) // count)
+    # From the best guess out to whole samples, since labels must tell near rivals apart too.
+    spreads = jnp.linspace(0, 1, count)[:, None]
+    rewards = posterior.theta + spreads * (posterior.sample(for_rewards, count) - posterior.theta)
+
+    def pick(features: Float[Array, "M d"]) -> Int[Array, "N 2"]:
+        targets = features[: runs * count]
+        return pick_pairs(for_pairs, features, pairs=pairs, posterior=posterior, targets=targets)
+
+    return Pool(OptimalFor(rewards), pick, runs)

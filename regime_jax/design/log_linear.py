@@ -9,11 +9,9 @@ from regime_jax._core.linalg import first_best
 from regime_jax._core.tracing import kernel
 from regime_jax.design.greedy import greedy_design
 from regime_jax.design.regime import MAX_PAIRS, initial_root, theta_shape
-from regime_jax.interfaces import Design
-from regime_jax.mdp.finite import MDP
+from regime_jax.interfaces import Design, Model, World
+from regime_jax.mdp.finite import MDP, finite_form
 from regime_jax.mdp.policies import LogLinearPolicy
-from regime_jax.mdp.simulator import Environment, finite_form
-from regime_jax.planning.exact import policy_features
 from regime_jax.planning.log_linear import ascend, greedy_directions
 from regime_jax.planning.optimistic import feature_bound, optimistic_features
 
@@ -25,7 +23,7 @@ START_LOGITS = 30
 
 def select_log_linear_pairs(
     key: PRNGKeyArray,
-    model: Environment,
+    model: Model | World,
     *,
     pairs: int,
     radius: ArrayLike,
@@ -88,5 +86,5 @@ def _select(
 
 def _estimate(model: MDP, weights: Array, bonus: Array | None) -> Float[Array, "H d"]:
     if bonus is None:
-        return policy_features(model, LogLinearPolicy(weights))
+        return model.policy_features(LogLinearPolicy(weights))
     return optimistic_features(model, LogLinearPolicy(weights), bonus=bonus)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from regime_jax import reward
 from regime_jax._core import checks
 from regime_jax._core.batching import one_at_a_time
-from regime_jax._core.linalg import safe_divide
+from regime_jax._core.linalg import safe_divide, units
 from regime_jax._core.tracing import kernel
 from regime_jax.design.pair_search import Outlook, centred, greedy_pairs
 from regime_jax.design.regime import MAX_PAIRS
@@ -87,7 +87,7 @@ def check_posterior(posterior: Posterior, shapes: dict[str, tuple[int | None, ..
 
 
 def _belief(features: Array, differences: ArrayLike | None, labels: ArrayLike | None) -> Posterior:
-    scale = jnp.ptp(features, 0).reshape(-1, features.shape[-1]).max(0) / 2
+    scale = units(features).reshape(-1, features.shape[-1]).max(0)
     if differences is None or labels is None:
         return reward.prior(features.shape[1:], scale)
     differences = checks.finite("differences", differences)

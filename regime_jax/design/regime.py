@@ -15,16 +15,24 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
+from regime_jax._core.factor import inverse_root
 from regime_jax._core.linalg import first_best, rank_one_update, safe_divide, safe_norm
-from regime_jax._core.tracing import chunked_map, kernel
-from regime_jax.interfaces import Design, Knowledge, OptimalFor
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.simulator import Environment, finite_form
-from regime_jax.planning.passes import optimal_features, table_size
+from regime_jax._core.tracing import kernel
+from regime_jax.interfaces import (
+    Design,
+    Knowledge,
+    Model,
+    OptimalFor,
+    World,
+)
+from regime_jax.mdp.finite import checked_model
+from regime_jax.mdp.passes import table_size
 
 MAX_PAIRS = 1_000_000
 MAX_WEIGHTS = 20_000
 PASSES = 3
+# The size of table that a costly model is searched as.
+COSTLY_TABLE = 2**20
 
 
 class Found(NamedTuple):
@@ -37,7 +45,7 @@ class Found(NamedTuple):
 
 def select_pairs(
     key: PRNGKeyArray,
-    model: Environment,
+    model: Model | World,
     *,
     pairs: int,
     per_step: bool = False,
@@ -54,25 +62,27 @@ def select_pairs(
         per_step: the reward has one θ for each step, so `.differences` is `[N,H,d]`, not `[N,d]`.
         ridge: λ in Σ = λI. By default each feature's range, squared, so that units do not matter.
     """
-    model = finite_form(model)
+    model = checked_model(model)
     pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
     checks.count("the number of weights", math.prod(theta_shape(model, per_step)), most=MAX_WEIGHTS)
     penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)
-    rewards, differences = _select(checks.key(key), model, pairs, bool(per_step), penalty)
+    rewards, differences = _select(checks.key(key), model, pairs, bool(per_step), penalty, None)
     return Design(OptimalFor(rewards), model, differences, bool(per_step))
 
 
 def regime(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Design:
-    return select_pairs(
-        key, knowledge.model, pairs=pairs, per_step=knowledge.per_step, ridge=knowledge.ridge
-    )
+    """`select_pairs` as a method. A later round goes on from the pairs that were asked before."""
+    model, per_step = knowledge.model, knowledge.per_step
+    earlier = None if knowledge.opening else knowledge.differences
+    rewards, differences = _select(key, model, pairs, per_step, knowledge.ridge, earlier)
+    return Design(OptimalFor(rewards), model, differences, per_step)
 
 
-def theta_shape(model: Environment, per_step: bool) -> tuple[int, ...]:
+def theta_shape(model: Model, per_step: bool) -> tuple[int, ...]:
     return (model.horizon, model.dimension) if per_step else (model.dimension,)
 
 
-def initial_root(model: MDP, shape: tuple[int, ...], ridge: Array | None) -> Float[Array, "D"]:
+def initial_root(model: Model, shape: tuple[int, ...], ridge: Array | None) -> Float[Array, "D"]:
     """The diagonal of Σ^(−1/2) before any pair."""
     root = 1 / model.feature_scale() if ridge is None else ridge**-0.5
     return jnp.broadcast_to(root, shape).ravel()
@@ -102,13 +112,18 @@ def search_times(pairs: int, weights: int, table: int) -> np.ndarray:
 
 @kernel("pairs", "per_step")
 def _select(
-    key: PRNGKeyArray, model: MDP, pairs: int, per_step: bool, ridge: Array | None
+    key: PRNGKeyArray,
+    model: Model,
+    pairs: int,
+    per_step: bool,
+    ridge: Array | None,
+    earlier: Array | None,
 ) -> tuple[Float[Array, "N 2 *H d"], Float[Array, "N *H d"]]:
     model, ridge = jax.lax.stop_gradient((model, ridge))
     shape = theta_shape(model, per_step)
     size = math.prod(shape)
-    starts = search_starts(size, table_size(model))
-    times = search_times(pairs, size, table_size(model))
+    table = COSTLY_TABLE if model.costly else table_size(model)  # type: ignore[arg-type]
+    starts, times = search_starts(size, table), search_times(pairs, size, table)
 
     def block(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
         (found, factor, chosen), (begin, end) = carry, inputs
@@ -132,20 +147,26 @@ def _select(
         return (found._replace(last_used=last_used), factor, chosen), None
 
     # The zero reward's policy, the uniform one, fills the places until better ones are found.
-    uniform = optimal_features(model, jnp.zeros(shape)).ravel()
+    uniform = model.optimal_features(jnp.zeros((1, *shape))).ravel()
     kept = 64 + 2 * max(starts, 32)
     found = Found(
         jnp.zeros((kept, size)), jnp.tile(uniform, (kept, 1)), jnp.full(kept, -2.0 * MAX_PAIRS)
     )
     chosen = (jnp.zeros((pairs, 2, size)), jnp.zeros((pairs, size)))
-    start = (found, jnp.diag(initial_root(model, shape, ridge)), chosen)
+    root = initial_root(model, shape, ridge)
+    rows = None if earlier is None else earlier.reshape(len(earlier), size)
+    start = (
+        found,
+        jnp.diag(root) if rows is None else inverse_root(rows.T @ rows, root**-2),
+        chosen,
+    )
     rewards, differences = jax.lax.scan(block, start, (times[:-1], times[1:]))[0][2]
     return rewards.reshape(pairs, 2, *shape), differences.reshape(pairs, *shape)
 
 
 def _search(
     key: PRNGKeyArray,
-    model: MDP,
+    model: Model,
     shape: tuple[int, ...],
     found: Found,
     factor: Float[Array, "D D"],
@@ -157,11 +178,7 @@ def _search(
     def improve(whitened: Float[Array, "starts D"], _: None) -> tuple[Array, tuple[Array, Array]]:
         directions = safe_divide(whitened, safe_norm(whitened)[:, None]) @ factor.T
         rewards = jnp.concatenate([-directions, directions])
-        features = chunked_map(
-            lambda reward: optimal_features(model, reward.reshape(shape)).ravel(),
-            rewards,
-            elements_each=table_size(model),
-        )
+        features = model.optimal_features(rewards.reshape(-1, *shape)).reshape(rewards.shape)
         return (features[starts:] - features[:starts]) @ factor, (rewards, features)
 
     noise = jax.random.normal(key, (starts, len(factor)), jnp.float32).astype(factor.dtype)

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax._core.tracing import chunked_map
 from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
-from regime_jax.planning.passes import optimal_features, table_size
 
 PLAUSIBLE = 128
 RUNS = 4
@@ -22,12 +20,9 @@ MOST_EPISODES = 8192
 
 def policy_stakes(key: PRNGKeyArray, knowledge: Knowledge) -> Float[Array, "D D"]:
     """The stakes of choosing among the optimal policies of posterior samples."""
-    plausible = chunked_map(
-        functools.partial(optimal_features, knowledge.model),
-        knowledge.posterior.sample(key, PLAUSIBLE),
-        elements_each=table_size(knowledge.model),
-    )
-    return stakes_of(plausible, knowledge.posterior)
+    model, posterior = knowledge.model, knowledge.posterior
+    rewards = posterior.sample(key, model.batch if model.costly else PLAUSIBLE)
+    return stakes_of(model.optimal_features(rewards), posterior)
 
 
 def targeted_pool(

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from regime_jax._core import checks
 from regime_jax._core.tracing import kernel
 from regime_jax.mdp.constructors import linear_mdp, sparse_mdp
-from regime_jax.mdp.simulator import simulator
 from regime_jax.pipeline.task import Task
+from regime_jax.worlds.simulator import simulator
 
 BOX = 0.25
 QUADRATURE_NODES = 16

@@ -1,20 +1,21 @@
-"""Tasks from the transition tables of Gymnasium environments."""
+"""Tasks from Gymnasium environments: from their transition tables, or else by stepping them."""
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Bool, Float
 
 from regime_jax._core import checks
 from regime_jax.mdp.constructors import sparse_mdp
 from regime_jax.pipeline.task import Task
+from regime_jax.worlds.features import Featurizer, sees_outcome
+from regime_jax.worlds.python import PythonWorld, time_limit
+from regime_jax.worlds.rewards import RewardLog
 
-USE_A_SIMULATOR = (
-    "Describe it with regime_jax.simulator(reset, step, features), or run a study on it with "
-    "`regime study new`, which needs no table."
-)
 # Steps on which the table is compared with what the environment really does.
 CHECKED_STEPS = 4000
 STEPS_FOR_EACH_REWARD = 50
@@ -29,35 +30,61 @@ class Table(NamedTuple):
     ends: np.ndarray
 
 
+class NoTable(Exception):
+    """The environment has no table that describes what it does. The message says why."""
+
+
 def from_gymnasium(
     env_or_id: Any,
     *,
     horizon: int | None = None,
-    features: ArrayLike | Callable[[int, int, int], ArrayLike] | None = None,
+    features: ArrayLike | Callable[..., Any] | None = None,
+    optimal_value: float | None = None,
 ) -> Task:
-    """A task whose values equal the environment's expected returns.
+    """A task whose true reward is the environment's own.
 
-    Its states are the environment's, and one more in which ended episodes rest.
+    An environment with a table `P` (FrozenLake, CliffWalking, Taxi) gives a finite MDP, with one
+    more state in which ended episodes rest. Any other is stepped as Python.
 
     Args:
-        env_or_id: an environment with a table `P` (FrozenLake, CliffWalking, Taxi), or its id.
+        env_or_id: an environment, its id, or a function that makes it. An id or a function lets
+            many copies step side by side, which is faster.
         horizon: H; by default the environment's time limit.
-        features: `[S,d]`, `[S,A,d]`, `[S,A,S,d]`, or a function `(state, action, next_state)`.
-            The reward must be linear in them. By default, one indicator for each distinct reward.
+        features: a function `(observation, action)` or `(observation, action, next_observation)`;
+            by default the environment's method `features`, or else generic ones. With a table they
+            may be `[S,d]`, `[S,A,d]` or `[S,A,S,d]`, the reward must be linear in them, and by
+            default there is one indicator for each distinct reward.
+        optimal_value: the best expected return, if you know it. A table gives it.
     """
-    environment = make(env_or_id) if isinstance(env_or_id, str) else env_or_id
+    maker = functools.partial(make, env_or_id) if isinstance(env_or_id, str) else env_or_id
+    is_instance = hasattr(maker, "unwrapped") and not isinstance(maker, type)
+    environment = maker() if callable(maker) and not is_instance else maker
     if not hasattr(environment, "unwrapped"):
         raise ValueError(f"env_or_id must be a Gymnasium environment or id, not {env_or_id!r}")
+    try:
+        task = from_table(environment, horizon, features)
+    except NoTable as reason:
+        if features is not None and not callable(features):
+            raise ValueError(f"{reason}, so its features must be a function") from None
+        world = PythonWorld.of(
+            (lambda: maker) if is_instance else maker, Featurizer(features), horizon
+        )
+        task = Task(*RewardLog.beside(world), tuple(world.feature_names) or None)
+    return dataclasses.replace(task, optimal_value=optimal_value)
+
+
+def from_table(environment: Any, horizon: int | None, features: Any = None) -> Task:
+    """The finite task whose values equal the environment's expected returns."""
     core, spec = environment.unwrapped, environment.spec
     name = spec.id if spec else type(core).__name__
     if not hasattr(core, "P") or not hasattr(core, "initial_state_distrib"):
-        raise ValueError(f"{name} has no transition table. {USE_A_SIMULATOR}")
-    horizon = _time_limit(environment) if horizon is None else horizon
+        raise NoTable(f"{name} has no transition table")
+    horizon = time_limit(environment) if horizon is None else horizon
     if horizon is None:
         raise ValueError(f"{name} has no time limit, so a horizon is required")
     table = _read(core.P, core.observation_space.n, core.action_space.n)
-    live = _reachable(table, core.initial_state_distrib)
-    _check_against_steps(name, environment, table, live)
+    allowed = _check_against_steps(name, environment, table)
+    live = _reachable(table, core.initial_state_distrib, allowed)
     vectors, theta, names = (
         _indicators(table) if features is None else _linear(table, features, live)
     )
@@ -76,11 +103,12 @@ def from_gymnasium(
         horizon,
         terminal=np.arange(end + 1) == end,
         per_outcome=per_outcome,
+        action_mask=None if allowed.all() else with_end(allowed),
     )
     return Task(mdp, checks.floats("theta", theta), names)
 
 
-def make(name: str) -> Any:
+def make(name: str, **settings: Any) -> Any:
     """`gymnasium.make`, with its failures as plain messages."""
     try:
         import gymnasium
@@ -89,7 +117,7 @@ def make(name: str) -> Any:
             f"{name!r} is not built in, and Gymnasium is not installed: pip install gymnasium"
         ) from None
     try:
-        return gymnasium.make(name)
+        return gymnasium.make(name, **settings)
     except (gymnasium.error.Error, ImportError) as error:
         raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from None
 
@@ -97,6 +125,8 @@ def make(name: str) -> Any:
 def _read(listing: Any, states: int, actions: int) -> Table:
     rows = [
         [outcome for outcome in listing[state][action] if outcome[0] > 0]
+        # An action that a mask forbids may have no outcomes.
+        or [(1, state, 0, False)]
         for state in range(states)
         for action in range(actions)
     ]
@@ -107,58 +137,68 @@ def _read(listing: Any, states: int, actions: int) -> Table:
     return Table(probabilities, successors.astype(int), rewards, ends.astype(bool))
 
 
-def _time_limit(environment: Any) -> int | None:
-    """The shortest limit among the wrappers. The spec gives only the outermost."""
-    limits = []
-    while environment is not environment.unwrapped:
-        if limit := vars(environment).get("_max_episode_steps"):
-            limits.append(limit)
-        environment = environment.env
-    return min(limits, default=None)
-
-
-def _reachable(table: Table, initial: np.ndarray) -> np.ndarray:
-    """The states in which an action can be taken. The other rows of a table are often junk."""
+def _reachable(table: Table, initial: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """The pairs that can be tried. The other rows of a table are often junk."""
     live = frontier = initial > 0
     while frontier.any():
-        frontier = np.isin(np.arange(len(live)), table.successors[frontier][~table.ends[frontier]])
+        reached = table.successors[(frontier[:, None] & allowed)[..., None] & ~table.ends]
+        frontier = np.isin(np.arange(len(live)), reached)
         frontier, live = frontier & ~live, frontier | live
-    return live
+    return live[:, None] & allowed
 
 
-def _check_against_steps(name: str, environment: Any, table: Table, live: np.ndarray) -> None:
-    """Refuse an environment that does things that its table omits, as wrappers can."""
+def _check_against_steps(name: str, environment: Any, table: Table) -> Bool[np.ndarray, "S A"]:
+    """Refuse a table that omits things that the environment does, and give its action mask."""
 
     def refuse(reason: str) -> NoReturn:
-        raise ValueError(f"{name}'s table omits part of its dynamics: {reason}. {USE_A_SIMULATOR}")
+        raise NoTable(f"{name}'s table omits part of its dynamics: {reason}")
 
-    def step(state: Any, action: int) -> Any:
-        reached, reward, ended, cut, _ = trial.step(action)
-        if not isinstance(state, int | np.integer) or not np.any(
+    def seen(state: Any, info: dict[str, Any]) -> int:
+        if not isinstance(state, int | np.integer) or not 0 <= state < len(allowed):
+            refuse(f"it gave the observation {state!r}")
+        if "action_mask" in info:
+            mask = np.asarray(info["action_mask"], bool)
+            if known[state] and (mask != allowed[state]).any():
+                refuse(f"state {state} has more than one action mask")
+            allowed[state], known[state] = mask, True
+        return int(state)
+
+    def step(state: int, action: int) -> int:
+        reached, reward, ended, cut, info = trial.step(action)
+        if not isinstance(reached, int | np.integer) or not np.any(
             (table.successors[state, action] == reached)
             & (np.abs(table.rewards[state, action] - reward) <= 1e-6 * abs(reward))
             & (table.ends[state, action] == ended)
         ):
             refuse(f"action {action} in state {state} gave state {reached} and reward {reward}")
-        return trial.reset()[0] if ended or cut else reached
+        return seen(*trial.reset()) if ended or cut else seen(reached, info)
 
     # Random actions almost never get far enough to meet this one.
     if getattr(environment.unwrapped, "fickle_passenger", False):
         refuse("a fickle passenger changes destination")
     # A copy, so that the user's environment keeps its state and its random stream.
     trial, generator = copy.deepcopy(environment), np.random.default_rng(0)
-    trial.unwrapped.render_mode = None
-    state, _ = trial.reset(seed=0)
-    for action in generator.integers(table.ends.shape[1], size=CHECKED_STEPS).tolist():
-        state = step(state, action)
-    if not hasattr(trial.unwrapped, "s"):
-        return
+    core = trial.unwrapped
+    core.render_mode = None
+    allowed, known = np.ones(table.ends.shape[:2], bool), np.zeros(len(table.ends), bool)
+    state = seen(*trial.reset(seed=0))
+    if known.any() and callable(getattr(core, "action_mask", None)):
+        for each in range(len(allowed)):
+            seen(each, {"action_mask": core.action_mask(each)})
+    for uniform in generator.random(CHECKED_STEPS):
+        options = np.flatnonzero(allowed[state])
+        state = step(state, int(options[int(uniform * len(options))]))
+    live = _reachable(table, core.initial_state_distrib, allowed)
+    if known.any() and (live.any(1) & ~known).any():
+        refuse("it has an action mask, which random actions do not show for every state")
     # Nor do they meet a rare reward, so the environment is put in the states that give each.
-    for level in np.unique(table.rewards[live])[: CHECKED_STEPS // STEPS_FOR_EACH_REWARD]:
-        pairs = np.argwhere(live[:, None] & (table.rewards == level).any(-1))
+    levels = np.unique(table.rewards[live]) if hasattr(core, "s") else []
+    for level in levels[: CHECKED_STEPS // STEPS_FOR_EACH_REWARD]:
+        pairs = np.argwhere(live & (table.rewards == level).any(-1))
         for state, action in generator.choice(pairs, STEPS_FOR_EACH_REWARD).tolist():
-            trial.unwrapped.s = state
+            core.s = state
             step(state, action)
+    return allowed | ~allowed.any(1, keepdims=True)
 
 
 def _indicators(table: Table) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
@@ -170,15 +210,22 @@ def _indicators(table: Table) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     )
 
 
+def by_position(features: Any) -> Any:
+    return list(features.values()) if isinstance(features, dict) else features
+
+
 def _linear(table: Table, features: Any, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
     """Each outcome's features, and the θ that gives its reward."""
     states, actions, _ = size = table.successors.shape
     origins, choices, _ = np.indices(size)
     if callable(features):
+        count = 3 if sees_outcome(features) else 2
         triples = zip(
             *(part.ravel().tolist() for part in (origins, choices, table.successors)), strict=True
         )
-        array = checks.finite("the result of features", [features(*triple) for triple in triples])
+        array = checks.finite(
+            "the result of features", [by_position(features(*triple[:count])) for triple in triples]
+        )
         vectors = np.reshape(np.asarray(array), (*size, -1))
     else:
         array = checks.finite("features", features)

@@ -30,7 +30,7 @@ BUILT_IN: dict[str, Callable[..., Task]] = {
 
 ARRAYS = (
     *("transitions", "successors", "probabilities", "measures", "features", "initial", "horizon"),
-    *("theta", "terminal", "per_outcome", "feature_names"),
+    *("theta", "terminal", "per_outcome", "action_mask", "feature_names"),
 )
 
 
@@ -60,7 +60,7 @@ def from_npz(
 
     It holds `features`, `initial`, `horizon`, `theta`, and one of: `transitions`; `successors`
     (with `probabilities`, unless each pair has one successor); `measures`. `terminal`,
-    `per_outcome` and `feature_names` are optional. Without `needs_theta`, a missing θ is zero.
+    `per_outcome`, `action_mask` and `feature_names` are optional. Without `needs_theta`, a missing θ is zero.
     """
     arrays = read_arrays(path)
     if "regime_jax" in arrays:
@@ -81,7 +81,7 @@ def from_npz(
         horizon = checks.count("horizon", int(stored.item()) if whole else stored.tolist())
     common = array("features"), array("initial"), horizon
     extras: dict[str, Any] = {
-        name: arrays[name] for name in ("terminal", "per_outcome") if name in arrays
+        name: arrays[name] for name in ("terminal", "per_outcome", "action_mask") if name in arrays
     }
     kinds = [name for name in ("transitions", "successors", "measures") if name in arrays]
     if len(kinds) != 1:

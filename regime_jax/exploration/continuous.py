@@ -5,6 +5,7 @@ only when det Λ has grown takes about r·log K plans instead.
 """
 
 import functools
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,16 @@ from jaxtyping import Array, Float
 
 from regime_jax._core.linalg import quadratic_form, rank_one_update
 from regime_jax._core.tracing import record, take
-from regime_jax.exploration.optimism import Optimism
+from regime_jax.exploration.optimism import REPLAN_GROWTH, Optimism
 from regime_jax.exploration.regression import covariance_factor, squared_widths
-from regime_jax.exploration.sampled import Samples
+from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.dynamics import combine
-from regime_jax.mdp.rollouts import Noise, Trajectory, roller
-from regime_jax.mdp.simulator import Simulator
-from regime_jax.planning.passes import backward_pass
+from regime_jax.mdp.passes import backward_pass
+from regime_jax.mdp.rollouts import Noise
+from regime_jax.worlds.simulator import Simulator
+
+if TYPE_CHECKING:
+    from regime_jax.exploration.sampled import Samples
 
 
 @record
@@ -29,10 +33,19 @@ class OptimisticPlan:
     centres: Float[Array, "H"]
     factor: Float[Array, "H r r"]
 
-    def probabilities(self, optimism: Optimism, step: Array, basis: Float[Array, "A r"]) -> Array:
-        expected = basis @ self.weights[step] + self.centres[step]
-        widths = jnp.sqrt(quadratic_form(self.factor[step], basis))
-        return optimism.probabilities(optimism.scores(step, expected, widths))
+
+@record
+class LinearOptimist:
+    """The policy that is greedy in an `OptimisticPlan`."""
+
+    plan: OptimisticPlan
+    optimism: Optimism
+
+    def distribution(self, world: Any, step: Array, state: Any, allowed: Array | None) -> Array:
+        basis, plan = world.basis_at(state), self.plan
+        expected = basis @ plan.weights[step] + plan.centres[step]
+        widths = jnp.sqrt(quadratic_form(plan.factor[step], basis))
+        return self.optimism.probabilities(self.optimism.scores(step, expected, widths), allowed)
 
 
 @record
@@ -55,17 +68,17 @@ class Progress:
         growth = jnp.log1p(quadratic_form(self.factor, taken[:, None])).mean()
         return Progress(self.plan, rank_one_update(self.factor, taken)[0], self.growth + growth)
 
-    def replanned(self, optimism: Optimism, samples: Samples) -> "Progress":
+    def replanned(self, samples: "Samples") -> "Progress":
         # Most plans are made early, when most of the room is still empty.
         rooms = [room for room in (samples.room // 64, samples.room // 8) if room >= 128]
-        branches = [functools.partial(_plan, optimism, room) for room in (*rooms, samples.room)]
+        branches = [functools.partial(_plan, room) for room in (*rooms, samples.room)]
         plan = jax.lax.switch(sum(samples.used > room for room in rooms), branches, samples)
         return Progress(plan, plan.factor, jnp.zeros_like(self.growth))
 
 
-def _plan(optimism: Optimism, room: int, samples: Samples) -> OptimisticPlan:
-    samples = samples.resized(room)
-    taken, prior = samples.taken(), samples.prior(optimism.ridge)
+def _plan(room: int, samples: "Samples") -> OptimisticPlan:
+    samples, optimism = samples.resized(room), samples.optimism
+    taken, prior = samples.taken(), samples.prior()
 
     def update(step: Array, later: Array) -> tuple[Array, OptimisticPlan]:
         basis, centre = samples.basis[step], optimism.centre(later)
@@ -85,23 +98,16 @@ def basis_along(simulator: Simulator, trajectories: Trajectory) -> Float[Array, 
 
 
 def explore_by_sampling(
-    simulator: Simulator,
-    optimism: Optimism,
-    samples: Samples,
-    progress: Progress,
-    noise: Noise,
-    replan_growth: Float[Array, ""],
+    simulator: Simulator, samples: "Samples", progress: Progress, noise: Noise
 ) -> tuple[Progress, Trajectory]:
     """Run one episode for each row of `noise`; `samples` must have room for them."""
-    roll, episodes = roller(simulator), len(noise.actions)
-    threshold = jnp.log(replan_growth)
-    State = tuple[Array, Samples, Progress, Trajectory]
+    roll, episodes, optimism = simulator.roller(), len(noise.actions), samples.optimism
+    usual = 1.0 if optimism.paper else REPLAN_GROWTH
+    threshold = jnp.log(usual if optimism.growth is None else optimism.growth)
+    State = tuple[Array, "Samples", Progress, Trajectory]
 
     def play(plan: OptimisticPlan, index: Array) -> Trajectory:
-        return roll(
-            take(noise, index),
-            lambda step, state: plan.probabilities(optimism, step, simulator.basis_at(state)),
-        )
+        return roll(take(noise, index), LinearOptimist(plan, optimism))
 
     def episode(state: State) -> State:
         index, samples, progress, log = state
@@ -121,7 +127,7 @@ def explore_by_sampling(
         first, samples, progress, log = state
         progress = jax.lax.cond(
             progress.growth >= threshold,
-            lambda: progress.replanned(optimism, samples),
+            lambda: progress.replanned(samples),
             lambda: progress,
         )
         return jax.lax.while_loop(

@@ -1,17 +1,22 @@
-"""Visit counts: what is learned about a tabular MDP."""
+"""The planner for tables: visit counts, explored by Algorithm 4 on one-hot features."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from regime_jax._core import checks
 from regime_jax._core.linalg import safe_divide
-from regime_jax._core.tracing import record, static
-from regime_jax.exploration.optimism import RELATIVE_RIDGE
-from regime_jax.mdp.dynamics import Dense, Sparse
+from regime_jax._core.progress import report
+from regime_jax._core.tracing import kernel, record, scan, static, take
+from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, Optimist, episode_noise
+from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.dynamics import Dense, Sparse, at, linear_scores
 from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.rollouts import Trajectory
+from regime_jax.mdp.passes import solve
 
 EMPTY = -1
 
@@ -24,6 +29,8 @@ class Counts:
         successors: the next states seen so far, for a sparse model. None for a dense one.
         features: the known reward features, or, if `observed`, the sum of those that were seen.
         observed: outcomes decide the features, so their expectations would give the dynamics away.
+        spaces: those of a Python environment. Its successor lists grow, its allowed actions are
+            learned, and its ended episodes rest in one more state, the last.
     """
 
     counts: Float[Array, "T W A S"]
@@ -33,28 +40,84 @@ class Counts:
     terminal: Bool[Array, "S"] | None
     horizon: int = static()
     observed: bool = static(default=False)
+    optimism: Optimism | None = None
+    allowed: Bool[Array, "A S"] | None = None
+    spaces: Any = None
 
     @staticmethod
     def empty(
         features: Float[Array, "T d A S"],
-        horizon: int,
+        optimism: Optimism,
         *,
         pooled: bool,
         width: int | None,
         terminal: Bool[Array, "S"] | None = None,
         observed: bool = False,
+        **rest: Any,
     ) -> "Counts":
         """No data yet. `width` is the most successors that a pair has; None is a dense table."""
         _, dimension, actions, states = features.shape
-        steps = 1 if pooled else horizon
+        steps = 1 if pooled else optimism.horizon
         counts = jnp.zeros((steps, width or states, actions, states))
         successors = None if width is None else jnp.full(counts.shape, EMPTY, jnp.int32)
         if observed:
             features = jnp.zeros((steps, dimension, actions, states))
-        return Counts(counts, successors, jnp.zeros(states), features, terminal, horizon, observed)
+        tables = (counts, successors, jnp.zeros(states), features, terminal)
+        return Counts(*tables, optimism.horizon, observed, optimism, **rest)
 
-    def add(self, trajectories: Trajectory) -> "Counts":
-        """Count a batch `[K, ...]` of episodes."""
+    def explore(self, key: PRNGKeyArray, world: Any, numbers: range) -> tuple["Counts", Trajectory]:
+        roll = world.roller()
+
+        def episode(counts: Counts, inputs: tuple[Any, Any]) -> tuple[Counts, Trajectory]:
+            report(world, "Exploring", inputs[1], numbers.stop, "episodes")
+            trajectory = roll(inputs[0], counts._optimist())
+            return counts.absorb(world, take(trajectory, None)), trajectory
+
+        inputs = episode_noise(key, world, numbers), np.arange(numbers.start, numbers.stop)
+        return scan(world.traced, episode, self, inputs)
+
+    @kernel()
+    def _optimist(self) -> Optimist:
+        counts = jax.lax.stop_gradient(self)
+        model = counts._model(repaired=False)
+        assert counts.optimism is not None and (widths := model.widths) is not None
+        return counts.optimism.plan(
+            model.states,
+            lambda step, values: (model.backup(step, values), at(widths, step)),
+            self.terminal,
+            self.allowed,
+        )
+
+    def absorb(self, world: Any, episodes: Trajectory) -> "Counts":
+        if self.spaces is None:
+            return self._added(episodes)
+        added, full = self._added_from_python(episodes)
+        if not full:
+            return added
+        # How many successors a pair has is not known beforehand, so the lists grow when one fills.
+        assert self.successors is not None
+        checks.storage("the lists of successors", 4, *self.counts.shape)
+        room = [(0, 0), (0, self.counts.shape[1]), (0, 0), (0, 0)]
+        lists = jnp.pad(self.successors, room, constant_values=EMPTY)
+        wider = dataclasses.replace(self, counts=jnp.pad(self.counts, room), successors=lists)
+        return wider.absorb(world, episodes)
+
+    def reserve(self, episodes: int) -> "Counts":
+        return self
+
+    @kernel()
+    def _added_from_python(self, episodes: Trajectory) -> tuple["Counts", Bool[Array, ""]]:
+        assert episodes.terminated is not None
+        last = episodes.active[:, -1] & ~episodes.terminated
+        states = jnp.where(jnp.c_[episodes.active, last], episodes.states, len(self.starts) - 1)
+        added = self._added(dataclasses.replace(episodes, states=states))
+        if episodes.allowed is not None:
+            known = jnp.ones(self.counts.shape[2:], bool) if self.allowed is None else self.allowed
+            allowed = known.T.at[states[:, :-1]].set(episodes.allowed).T
+            added = dataclasses.replace(added, allowed=allowed)
+        return added, added.counts[:, -1].any()
+
+    def _added(self, trajectories: Trajectory) -> "Counts":
         states, reached = trajectories.states[:, :-1], trajectories.states[:, 1:]
         steps = jnp.arange(self.horizon) % len(self.counts)
         pair = (trajectories.actions, states)
@@ -72,12 +135,37 @@ class Counts:
             features=features,
         )
 
-    def model(self, ridge: Float[Array, ""] | None, repaired: bool) -> MDP:
+    @kernel()
+    def model(self) -> MDP:
+        assert self.optimism is not None
+        return self._model(repaired=not self.optimism.paper)
+
+    @kernel()
+    def unexplored_value(self, theta: Float[Array, "*H d"]) -> Float[Array, ""]:
+        """What the best policy would gain if each untried action led to the best of rewards.
+
+        From there on, every step is credited with more than any step has yet been seen to pay.
+        """
+        model = self.model()
+        untried = self.counts.sum(1) == 0
+        untried = untried if self.terminal is None else untried & ~self.terminal
+        rewards = linear_scores(theta, model.feature_table)
+        best = 2 * rewards.max() - rewards.min()
+        left = jnp.arange(self.horizon, 0, -1)[:, None, None]
+        hopes = jnp.where(untried, jnp.maximum(best, best * left), rewards)
+        # An untried action stays in place, so its credit must end the episode to count once.
+        table = model.dynamics.probabilities * ~untried[:, None]  # type: ignore[union-attr]
+        dynamics = dataclasses.replace(model.dynamics, probabilities=table)  # type: ignore[call-arg]
+        hoped = solve(dataclasses.replace(model, dynamics=dynamics), hopes)[0]
+        return jnp.maximum(hoped - solve(model, rewards)[0], 0) * untried.any()
+
+    def _model(self, repaired: bool) -> MDP:
         """The observed frequencies, in which an untried action stays where it is.
 
         Unrepaired, it is the ridge regression on one-hot features, whose rows sum to under 1.
         """
-        visits = self.counts.sum(1, keepdims=True)
+        assert self.optimism is not None
+        visits, ridge = self.counts.sum(1, keepdims=True), self.optimism.ridge
         shrunk = visits + (RELATIVE_RIDGE if ridge is None else ridge)
         here = jnp.arange(len(self.starts), dtype=jnp.int32)
         if repaired:
@@ -96,6 +184,8 @@ class Counts:
             self.horizon,
             terminal=self.terminal,
             widths=jax.lax.rsqrt(shrunk[:, 0]),
+            allowed=self.allowed,
+            spaces=self.spaces,
         )
 
     def _mean_features(self, visits: Float[Array, "T 1 A S"]) -> Float[Array, "T d A S"]:

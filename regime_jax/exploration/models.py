@@ -1,4 +1,6 @@
-"""From episodes to a model."""
+"""Choosing a planner for a world, and learning a model from episodes that you already have."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -7,67 +9,81 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import kernel, numbered_keys
-from regime_jax.exploration.continuous import basis_along
 from regime_jax.exploration.counts import Counts
+from regime_jax.exploration.landmarks import LandmarkPlanner
+from regime_jax.exploration.optimism import Optimism
 from regime_jax.exploration.regression import Regression
 from regime_jax.exploration.sampled import Samples
+from regime_jax.interfaces import Model, Planner, Trajectory
 from regime_jax.mdp.dynamics import Sparse
 from regime_jax.mdp.finite import MDP, feature_table
-from regime_jax.mdp.policies import basis_size
-from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.mdp.simulator import Environment, Simulator
 from regime_jax.planning.optimistic import feature_bound
+from regime_jax.worlds.simulator import Simulator
 
-Statistics = Counts | Regression | Samples
+PLANNERS = ("counts", "ridge", "landmarks")
+# The most numbers in the plan that a Python environment's counts need for every episode.
+MAX_TABLE = 10**7
 
 
-def no_statistics(environment: Environment, *, pooled: bool = True) -> Statistics:
+def planner_name(world: Any, given: str | None = None, prefer_ridge: bool = False) -> str:
+    """The planner for a world. Only a simulator with features has a choice."""
+    if not world.continuous:
+        options = ["ridge" if world.linear else "counts"]
+    elif not world.traced or not world.dimension:
+        options = ["landmarks"]
+    else:
+        options = ["ridge", "landmarks"] if world.linear or prefer_ridge else ["landmarks", "ridge"]
+    if given is not None and checks.choice("planner", given, PLANNERS) not in options:
+        raise ValueError(f"planner={given!r} does not suit this world: use {' or '.join(options)}")
+    if prefer_ridge and (given or options[0]) == "landmarks":
+        raise ValueError(
+            'this world is planned on landmarks, which take no rule="paper", bonus, exploration '
+            "ridge, replan_growth or reward for each step"
+        )
+    return given or options[0]
+
+
+def blank_planner(world: Any, name: str, optimism: Optimism) -> Planner:
     """What is known before any episode: sizes and features, and nothing of the dynamics."""
-    if isinstance(environment, Simulator):
-        return Samples.empty(
-            horizon=environment.horizon,
-            rank=basis_size(environment),
-            actions=environment.actions,
-            room=0,
-            dimension=environment.dimension,
+    if name == "landmarks":
+        return LandmarkPlanner.empty(world)
+    if world.continuous:
+        return Samples.empty(world, optimism)
+    if not world.traced:
+        states, size = world.states, world.states * world.actions * world.horizon
+        checks.count("states × actions × steps (lower the horizon)", size, most=MAX_TABLE)
+        blank = jnp.zeros((1, world.dimension, world.actions, states))
+        ends = jnp.arange(states) == states - 1
+        return Counts.empty(
+            blank, optimism, pooled=True, width=4, terminal=ends, observed=True, spaces=world.spaces
         )
-    mdp, pooled = environment, pooled and environment.stationary
-    if mdp.linear:
-        return Regression.empty(
-            mdp.feature_table, mdp.horizon, pooled=pooled, basis=mdp.basis_table
-        )
-    observed = mdp.outcome_table is not None
+    pooled, features = world.stationary and not optimism.paper, world.feature_table
+    if name == "ridge":
+        return Regression.empty(features, optimism, pooled=pooled, basis=world.basis_table)
+    observed = world.outcome_table is not None
     return Counts.empty(
-        mdp.feature_table,
-        mdp.horizon,
-        pooled=pooled and not (observed and len(mdp.feature_table) > 1),
-        width=mdp.dynamics.successors.shape[1] if isinstance(mdp.dynamics, Sparse) else None,
-        terminal=mdp.terminal,
+        features,
+        optimism,
+        pooled=pooled and not (observed and len(features) > 1),
+        width=world.dynamics.successors.shape[1] if isinstance(world.dynamics, Sparse) else None,
+        terminal=world.terminal,
         observed=observed,
+        allowed=world.allowed,
     )
 
 
-def with_room(statistics: Statistics, episodes: int) -> Statistics:
-    """Prepare for `episodes` more. Only samples of continuous states take up room."""
-    if isinstance(statistics, Samples):
-        return statistics.resized(statistics.room + episodes)
-    return statistics
+def planner_from(world: Any, name: str, episodes: Trajectory, ridge: Array | None) -> Planner:
+    """A planner that has absorbed these episodes and no others."""
+    blank = blank_planner(world, name, Optimism.practical(world.horizon, ridge))
+    return blank.reserve(len(episodes.actions)).absorb(world, episodes)
 
 
-def absorb(statistics: Statistics, environment: Environment, episodes: Trajectory) -> Statistics:
-    """Add a batch of episodes."""
-    if isinstance(statistics, Samples):
-        assert isinstance(environment, Simulator)
-        return statistics.add(basis_along(environment, episodes), episodes.actions, episodes.active)
-    return statistics.add(episodes)
-
-
-def basis_bound(environment: Environment) -> Float[Array, ""]:
+def basis_bound(world: Any) -> Float[Array, ""]:
     """R for the dynamics: 1 for one-hot features, and judged from first states in a simulator."""
-    if isinstance(environment, MDP):
-        return feature_bound(environment.basis) if environment.linear else jnp.ones(())
-    states = jax.vmap(environment.reset)(numbered_keys(jax.random.key(0), 16))
-    return feature_bound(jax.vmap(environment.basis_at)(states).T[None])
+    if not world.continuous:
+        return feature_bound(world.basis) if world.linear else jnp.ones(())
+    states = jax.vmap(world.reset)(numbered_keys(jax.random.key(0), 16))
+    return feature_bound(jax.vmap(world.basis_at)(states).T[None])
 
 
 def model_from_trajectories(
@@ -78,7 +94,7 @@ def model_from_trajectories(
     linear: bool = False,
     stationary: bool = True,
     ridge: ArrayLike | None = None,
-) -> MDP:
+) -> Model:
     """A model from episodes that you already have.
 
     Args:
@@ -88,7 +104,7 @@ def model_from_trajectories(
             a state whose features are zero.
         actions: `[K,H]`.
         linear: the dynamics are linear in the features, so regress on them instead of counting.
-            This model is differentiable in the features.
+            This model is differentiable in the features. A simulator with a basis needs no telling.
         stationary: the dynamics are the same at every step, so pool the steps.
         ridge: λ of the regression; by default, small beside each feature's size.
     """
@@ -104,7 +120,8 @@ def model_from_trajectories(
         for leaf in jax.tree.leaves(visited):
             wanted = (episodes, horizon + 1, *leaf.shape[2:])
             checks.shape("states", leaf, {"[K, H + 1, ...]": wanted})
-        return _sampled_model(features, visited, taken, penalty)
+        name = planner_name(features, prefer_ridge=linear or ridge is not None)
+        return _continuous_model(features, visited, taken, penalty, name)
     table = feature_table(features, horizon)
     taken = checks.indices("actions", actions, table.shape[2])
     visited = checks.indices("states", states, table.shape[3])
@@ -134,16 +151,19 @@ def _finite_model(
     pooled: bool,
     width: int | None,
 ) -> MDP:
-    horizon = actions.shape[1]
+    optimism = Optimism.practical(actions.shape[1], ridge)
     episodes = Trajectory(states, actions, jnp.zeros(()), jnp.ones(actions.shape, bool))
     if linear:
-        return Regression.empty(table, horizon, pooled=pooled).add(episodes).model(ridge, True)
-    return Counts.empty(table, horizon, pooled=pooled, width=width).add(episodes).model(ridge, True)
+        return Regression.empty(table, optimism, pooled=pooled).absorb(None, episodes).model()
+    return Counts.empty(table, optimism, pooled=pooled, width=width).absorb(None, episodes).model()
 
 
-@kernel()
-def _sampled_model(simulator: Simulator, states: Array, actions: Array, ridge: Array | None) -> MDP:
-    ended = jax.vmap(jax.vmap(simulator.ended))(states)[:, :-1]
-    episodes = Trajectory(states, actions, jnp.zeros(()), jnp.cumsum(ended, 1) == 0)
-    samples = absorb(with_room(no_statistics(simulator), len(actions)), simulator, episodes)
-    return samples.model(ridge, repaired=True)
+@kernel("name")
+def _continuous_model(
+    simulator: Simulator, states: Array, actions: Array, ridge: Array | None, name: str
+) -> Model:
+    before = jax.tree.map(lambda leaf: leaf[:, :-1], states)
+    active = jnp.cumsum(jax.vmap(jax.vmap(simulator.ended))(before), 1) == 0
+    features = jax.vmap(jax.vmap(simulator.features))(before, actions).astype(float)
+    episodes = Trajectory(states, actions, jnp.where(active[..., None], features, 0), active)
+    return planner_from(simulator, name, episodes, ridge).model()

@@ -1,18 +1,30 @@
-"""Ridge regression of the next state on the features: what is learned about a linear MDP."""
+"""The planner for finite linear MDPs: Algorithm 4's ridge regression, in time linear in K."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from regime_jax._core.factor import inverse_root
-from regime_jax._core.linalg import safe_divide, safe_sqrt
-from regime_jax._core.tracing import record, static
-from regime_jax.exploration.optimism import RELATIVE_RIDGE
-from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at
+from regime_jax._core.linalg import rank_one_update, safe_divide, safe_sqrt
+from regime_jax._core.tracing import kernel, record, static
+from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, episode_noise
+from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at, combine, linear_scores
 from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.rollouts import Trajectory
+
+# Subtracting from the squared widths accumulates rounding error, so they are recomputed this often.
+REFRESH_EVERY = 512
+
+
+@record
+class Uncertainty:
+    """Λ_h⁻¹ = WWᵀ for each step, and the φᵀΛ⁻¹φ that it gives every pair."""
+
+    factor: Float[Array, "H r r"]
+    squares: Float[Array, "H A S"]
 
 
 @record
@@ -24,6 +36,7 @@ class Regression:
         moments: Σ φ e(s')ᵀ.
         arrivals: Σ e(s').
         pooled: the dynamics are stationary, so the repaired model may pool the steps.
+        state: what exploring continues from.
     """
 
     visits: Float[Array, "H A S"]
@@ -33,15 +46,22 @@ class Regression:
     features: Float[Array, "T d A S"]
     basis_table: Basis | None
     pooled: bool = static()
+    optimism: Optimism = None  # type: ignore[assignment]
+    state: Uncertainty | None = None
 
     @staticmethod
     def empty(
-        features: Float[Array, "T d A S"], horizon: int, *, pooled: bool, basis: Basis | None = None
+        features: Float[Array, "T d A S"],
+        optimism: Optimism,
+        *,
+        pooled: bool,
+        basis: Basis | None = None,
     ) -> "Regression":
+        horizon = optimism.horizon
         _, rank, actions, states = (features if basis is None else basis).shape
         sizes = [(horizon, actions, states), (horizon, rank, states), (horizon, states), (states,)]
         visits, moments, arrivals, starts = map(jnp.zeros, sizes)
-        return Regression(visits, moments, arrivals, starts, features, basis, pooled)
+        return Regression(visits, moments, arrivals, starts, features, basis, pooled, optimism)
 
     @property
     def basis(self) -> Basis:
@@ -52,26 +72,74 @@ class Regression:
         steps = jnp.arange(len(self.visits)) % len(self.basis)
         return self.basis[steps, :, trajectories.actions, trajectories.states[..., :-1]]
 
-    def add(self, trajectories: Trajectory) -> "Regression":
-        """Add a batch `[K, ...]` of episodes."""
+    def explore(
+        self, key: PRNGKeyArray, world: MDP, numbers: range
+    ) -> tuple["Regression", Trajectory]:
+        """Λ⁻¹, Σφe(s')ᵀ and the bonuses are all updated by rank one."""
+        # The choices carry no gradient. What is learned from the episodes does.
+        mdp, known = jax.lax.stop_gradient((world, self))
+        roll, basis, steps = mdp.roller(), known.basis, jnp.arange(mdp.horizon)
+        State = tuple[Array, Array, Array]
+
+        def refreshed(factor: Array, _: Array) -> Array:
+            return jax.lax.map(lambda step: squared_widths(factor[step], at(basis, step)), steps)
+
+        def episode(state: State, inputs: tuple[Any, Array]) -> tuple[State, Trajectory]:
+            (moments, factor, squares), (noise, number) = state, inputs
+
+            def estimate(step: Array, values: Array) -> tuple[Array, Array]:
+                weights = factor[step] @ ((moments[step] @ values) @ factor[step])
+                return combine(weights, at(basis, step)), jnp.sqrt(jnp.maximum(squares[step], 0))
+
+            trajectory = roll(noise, known.optimism.plan(mdp.states, estimate))
+            taken = known.taken(trajectory)
+            factor, gain = rank_one_update(factor, taken)
+            squares = jax.lax.cond(
+                (number + 1) % REFRESH_EVERY == 0,
+                refreshed,
+                lambda _, gain: squares - linear_scores(gain, basis) ** 2,
+                factor,
+                gain,
+            )
+            moments = moments.at[steps, :, trajectory.states[1:]].add(taken)
+            return (moments, factor, squares), trajectory
+
+        start = known.state or known._first_uncertainty()
+        inputs = episode_noise(key, mdp, numbers), jnp.arange(numbers.start, numbers.stop)
+        last, episodes = jax.lax.scan(episode, (known.moments, start.factor, start.squares), inputs)
+        learned = self.absorb(world, episodes)
+        return dataclasses.replace(learned, state=Uncertainty(*last[1:])), episodes
+
+    def _first_uncertainty(self) -> Uncertainty:
+        factor = covariance_factor(self.prior())
+        squares = jax.vmap(squared_widths, (None, 0))(factor, self.basis)
+        return Uncertainty(
+            jnp.broadcast_to(factor, (len(self.visits), *factor.shape)),
+            jnp.broadcast_to(squares, self.visits.shape),
+        )
+
+    def reserve(self, episodes: int) -> "Regression":
+        return self
+
+    def absorb(self, world: Any, episodes: Trajectory) -> "Regression":
         steps = jnp.arange(len(self.visits))
-        states, reached = trajectories.states[:, :-1], trajectories.states[:, 1:]
+        states, reached = episodes.states[:, :-1], episodes.states[:, 1:]
         return dataclasses.replace(
             self,
-            visits=self.visits.at[steps, trajectories.actions, states].add(1),
-            moments=self.moments.at[steps, :, reached].add(self.taken(trajectories)),
+            visits=self.visits.at[steps, episodes.actions, states].add(1),
+            moments=self.moments.at[steps, :, reached].add(self.taken(episodes)),
             arrivals=self.arrivals.at[steps, reached].add(1),
             starts=self.starts.at[states[:, 0]].add(1),
         )
 
-    def prior(self, ridge: Float[Array, ""] | None) -> Float[Array, "r r"]:
+    def prior(self) -> Float[Array, "r r"]:
         """Λ before any episode.
 
         By default it is shaped like the table's own Σφφᵀ, so that no rescaling or mixing of the
         features changes what is learned. For one-hot features that is a multiple of I.
         """
-        if ridge is not None:
-            return ridge * jnp.eye(self.basis.shape[1])
+        if self.optimism.ridge is not None:
+            return self.optimism.ridge * jnp.eye(self.basis.shape[1])
         table = jax.lax.collapse(self.basis.swapaxes(0, 1), 1, 3)
         flat = table.reshape(len(table), -1)
         gram = flat @ flat.T
@@ -79,14 +147,16 @@ class Regression:
         leverage = squared_widths(covariance_factor(gram), table).max()
         return RELATIVE_RIDGE * jnp.where(leverage > 0, leverage, 1) * gram
 
-    def model(self, ridge: Float[Array, ""] | None, repaired: bool) -> MDP:
+    @kernel()
+    def model(self) -> MDP:
         """The ridge estimate of μ: as printed, or repaired to keep its mass and stay bounded."""
         visits, moments, arrivals = self.visits, self.moments, self.arrivals
+        repaired = not self.optimism.paper
         if repaired and self.pooled:
             visits, moments, arrivals = (
                 table.sum(0, keepdims=True) for table in (visits, moments, arrivals)
             )
-        dynamics, widths = regress(self.basis, visits, moments, self.prior(ridge))
+        dynamics, widths = regress(self.basis, visits, moments, self.prior())
         if repaired:
             dynamics = repair(dynamics, self.basis, arrivals, mass=jnp.ones_like(arrivals))
         initial = safe_divide(self.starts, self.starts.sum())

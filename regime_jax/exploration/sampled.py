@@ -1,4 +1,4 @@
-"""What is learned about continuous states: the samples themselves.
+"""The ridge planner for continuous states, which keeps the samples themselves.
 
 The model is a finite linear MDP whose states at each step are the K that were sampled there.
 """
@@ -7,13 +7,16 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from regime_jax._core.linalg import safe_divide
-from regime_jax._core.tracing import record, static
-from regime_jax.exploration.optimism import RELATIVE_RIDGE
+from regime_jax._core.tracing import kernel, record, static, take
+from regime_jax.exploration.continuous import Progress, basis_along, explore_by_sampling
+from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, episode_noise
 from regime_jax.exploration.regression import regress, repair
+from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.finite import MDP
+from regime_jax.worlds.simulator import Simulator
 
 # The size of a feature that has only been 0. Its first other value then calls for a new plan.
 LEAST_SIZE = 1e-8
@@ -26,6 +29,7 @@ class Samples:
     Attributes:
         basis: every action's basis at each sampled state; its first d rows are reward features.
         active: false once an episode is over.
+        state: what exploring continues from.
     """
 
     basis: Float[Array, "H r A K"]
@@ -33,16 +37,38 @@ class Samples:
     active: Bool[Array, "H K"]
     used: Int[Array, ""]
     dimension: int = static()
+    optimism: Optimism = None  # type: ignore[assignment]
+    state: Progress | None = None
 
     @staticmethod
-    def empty(*, horizon: int, rank: int, actions: int, room: int, dimension: int) -> "Samples":
+    def empty(simulator: Simulator, optimism: Optimism) -> "Samples":
+        horizon = simulator.horizon
         return Samples(
-            jnp.zeros((horizon, rank, actions, room)),
-            jnp.zeros((horizon, room), jnp.int32),
-            jnp.zeros((horizon, room), bool),
+            jnp.zeros((horizon, simulator.basis_size, simulator.actions, 0)),
+            jnp.zeros((horizon, 0), jnp.int32),
+            jnp.zeros((horizon, 0), bool),
             jnp.zeros((), jnp.int32),
-            dimension,
+            simulator.dimension,
+            optimism,
         )
+
+    def explore(
+        self, key: PRNGKeyArray, world: Simulator, numbers: range
+    ) -> tuple["Samples", Trajectory]:
+        samples = self.reserve(len(numbers))
+        progress = self.state or Progress.initial(self.basis.shape[1], world.horizon)
+        # The choices carry no gradient. What is learned from the episodes does.
+        known = jax.lax.stop_gradient((world, dataclasses.replace(samples, state=None), progress))
+        progress, episodes = explore_by_sampling(*known, episode_noise(key, world, numbers))
+        return dataclasses.replace(samples.absorb(world, episodes), state=progress), episodes
+
+    def absorb(self, world: Simulator, episodes: Trajectory) -> "Samples":
+        """Beyond the room that was reserved, new episodes take the place of the latest ones."""
+        episodes = take(episodes, slice(self.room))
+        return self.add(basis_along(world, episodes), episodes.actions, episodes.active)
+
+    def reserve(self, episodes: int) -> "Samples":
+        return self.resized(self.room + episodes)
 
     @property
     def room(self) -> int:
@@ -68,12 +94,12 @@ class Samples:
             return jax.lax.dynamic_update_slice_in_dim(table, rows, self.used, table.ndim - 1)
 
         basis = jnp.where(active[..., None, None], basis, 0)
-        return Samples(
-            write(self.basis, basis.transpose(1, 3, 2, 0)),
-            write(self.actions, actions.T),
-            write(self.active, active.T),
-            self.used + len(actions),
-            self.dimension,
+        return dataclasses.replace(
+            self,
+            basis=write(self.basis, basis.transpose(1, 3, 2, 0)),
+            actions=write(self.actions, actions.T),
+            active=write(self.active, active.T),
+            used=jnp.minimum(self.used + len(actions), self.room),
         )
 
     def visits(self) -> Float[Array, "H A K"]:
@@ -83,19 +109,20 @@ class Samples:
     def taken(self) -> Float[Array, "H r K"]:
         return jnp.take_along_axis(self.basis, self.actions[:, None, None], 2, mode="clip")[:, :, 0]
 
-    def prior(self, ridge: Float[Array, ""] | None) -> Float[Array, "r r"]:
+    def prior(self) -> Float[Array, "r r"]:
         """Λ before any episode. By default, from each feature's largest size so far."""
-        if ridge is not None:
-            return ridge * jnp.eye(self.basis.shape[1])
+        if self.optimism.ridge is not None:
+            return self.optimism.ridge * jnp.eye(self.basis.shape[1])
         sizes = jnp.abs(self.basis).max((0, 2, 3), initial=LEAST_SIZE)
         own, extra = sizes[: self.dimension], sizes[self.dimension :]
         # A tile that was barely touched must not be magnified to the size of the others.
         extra = jnp.maximum(extra, jnp.median(extra)) if len(extra) else extra
         return jnp.diag(RELATIVE_RIDGE * jnp.concatenate([own, extra]) ** 2)
 
-    def model(self, ridge: Float[Array, ""] | None = None, repaired: bool = True) -> MDP:
-        dynamics, widths = regress(self.basis, self.visits(), self.taken(), self.prior(ridge))
-        if repaired:
+    @kernel()
+    def model(self) -> MDP:
+        dynamics, widths = regress(self.basis, self.visits(), self.taken(), self.prior())
+        if not self.optimism.paper:
             # Ended episodes carry no mass on, so they must not be handed any.
             arrivals = self.active.astype(float)
             dynamics = repair(dynamics, self.basis, arrivals, mass=arrivals)

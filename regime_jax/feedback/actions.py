@@ -4,6 +4,9 @@ It assumes that the optimal advantage is linear, A*_h = φ_h·ξ_h, up to a func
 it is in any linear MDP.
 """
 
+import dataclasses
+from typing import Any, ClassVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -14,11 +17,11 @@ from regime_jax._core.tracing import chunked_map, kernel, numbered_keys, record,
 from regime_jax.design.greedy import greedy_design
 from regime_jax.design.regime import MAX_PAIRS, PASSES, initial_root
 from regime_jax.feedback.teachers import Teacher
-from regime_jax.mdp.dynamics import at, average, combine
-from regime_jax.mdp.finite import MDP, linear_scores
-from regime_jax.mdp.policies import TabularPolicy, choose
-from regime_jax.mdp.rollouts import follow, roller
-from regime_jax.planning.passes import forward_pass, solve, table_size
+from regime_jax.interfaces import Knowledge, Policy, Queries, Round, Teach, Trajectory
+from regime_jax.mdp.dynamics import at, average, combine, linear_scores
+from regime_jax.mdp.finite import MDP
+from regime_jax.mdp.passes import forward_pass, solve, table_size
+from regime_jax.mdp.policies import TabularPolicy, choose, restricted
 from regime_jax.reward import Fit, fit_reward
 
 STARTS = 8
@@ -26,7 +29,7 @@ STARTS = 8
 
 @record
 class ActionDesign:
-    """N queries, dealt to the steps in turn, so that query n is about step n mod H.
+    """N queries, dealt to the steps in turn, so that query n is about step `start` + n mod H.
 
     For a direction v, π⁰ steers to the states where the actions differ most in v·φ. There it takes
     the lowest action, and π¹ the highest.
@@ -35,6 +38,7 @@ class ActionDesign:
     directions: Float[Array, "N d"]
     differences: Float[Array, "N d"]
     model: MDP
+    start: Int[Array, ""] | int = 0
 
 
 @record
@@ -48,6 +52,64 @@ class ActionQueries:
     differences: Float[Array, "N d"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Actions:
+    """The `Feedback` that asks which of two actions is better. Question n is about step n mod H.
+
+    Each side of a question is an episode of one step.
+    """
+
+    rewarded: ClassVar[bool] = False
+
+    def episodes(self, choice: ActionDesign, count: int) -> int:
+        return count
+
+    def questions(
+        self,
+        key: PRNGKeyArray,
+        world: Any,
+        knowledge: Knowledge,
+        choice: ActionDesign,
+        count: int,
+        kept: Trajectory | None,
+        checked: int,
+    ) -> Round:
+        found, episodes = _collect(key, world, choice)
+        sides = (_side(choice.model, found, actions) for actions in (found.first, found.second))
+        forecast = choice.differences[:checked], found.differences[:checked]
+        return Round(Queries(*sides, found.differences), episodes, *forecast)
+
+    def fit(
+        self, differences: Array, labels: Array, counts: Array, model: MDP, **settings: Any
+    ) -> Fit:
+        return _fit(differences, labels, counts, model, **settings)
+
+    def policy(self, model: MDP, theta: Array, temperature: Array) -> Policy:
+        return advantage_policy(model, theta, temperature)
+
+    def simulate(
+        self, teacher: Teach, key: PRNGKeyArray, queries: Queries, world: MDP, theta: Any
+    ) -> Float[Array, "N"]:
+        assert queries.ids is not None
+        actions = queries.first.actions[:, 0], queries.second.actions[:, 0]
+        steps, states = queries.ids % world.horizon, queries.first.states[:, 0]
+        asked = ActionQueries(steps, states, *actions, queries.differences)
+        return advantage_teacher(key, asked, world, theta, teacher=teacher)
+
+
+def _side(model: MDP, queries: ActionQueries, actions: Int[Array, "N"]) -> Trajectory:
+    steps, states = queries.steps % len(model.feature_table), queries.states
+    features = model.feature_table[steps, :, actions, states][:, None]
+    return Trajectory(jnp.c_[states, states], actions[:, None], features, actions[:, None] >= 0)
+
+
+def regime_action(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> ActionDesign:
+    """The method "regime-action", whose first question is about the step that is next in turn."""
+    model: Any = knowledge.model
+    start = knowledge.asked % model.horizon
+    return ActionDesign(*_select(key, model, pairs, knowledge.ridge, start), model, start)
+
+
 def select_action_pairs(
     key: PRNGKeyArray, model: MDP, *, pairs: int, ridge: ArrayLike | None = None
 ) -> ActionDesign:
@@ -59,19 +121,21 @@ def select_action_pairs(
         raise ValueError("action comparisons need a finite MDP, or a model of one")
     pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
     penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)
-    return ActionDesign(*_select(checks.key(key), model, pairs, penalty), model)
+    return ActionDesign(*_select(checks.key(key), model, pairs, penalty, 0), model)
 
 
 def _policies(model: MDP, step: Array, direction: Array) -> tuple[Array, Array]:
     """π⁰'s table `[H,A,S]`, and π¹'s at the step `[A,S]`."""
     scores = combine(direction, at(model.feature_table, step))
-    (highest, second), (lowest, first) = choose(scores), choose(-scores)
+    (highest, second), (lowest, first) = (choose(x, None, model.allowed) for x in (scores, -scores))
     now = (jnp.arange(model.horizon) == step)[:, None, None]
     return jnp.where(now, first, solve(model, now * (highest + lowest))[1]), second
 
 
 @kernel("pairs")
-def _select(key: PRNGKeyArray, model: MDP, pairs: int, ridge: Array | None) -> tuple[Array, Array]:
+def _select(
+    key: PRNGKeyArray, model: MDP, pairs: int, ridge: Array | None, start: Any
+) -> tuple[Array, Array]:
     model, ridge = jax.lax.stop_gradient((model, ridge))
     root = initial_root(model, (model.dimension,), ridge)
 
@@ -95,7 +159,10 @@ def _select(key: PRNGKeyArray, model: MDP, pairs: int, ridge: Array | None) -> t
 
         return greedy_design(key, root, -(-pairs // model.horizon), search)
 
-    inputs = (jnp.arange(model.horizon), numbered_keys(key, model.horizon))
+    inputs = (
+        (start + jnp.arange(model.horizon)) % model.horizon,
+        numbered_keys(key, model.horizon),
+    )
     by_step = chunked_map(design, inputs, elements_each=STARTS * table_size(model))
     return jax.tree.map(
         lambda rows: rows.swapaxes(0, 1).reshape(-1, model.dimension)[:pairs], by_step
@@ -104,24 +171,29 @@ def _select(key: PRNGKeyArray, model: MDP, pairs: int, ridge: Array | None) -> t
 
 def collect_actions(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> ActionQueries:
     """Run each query's π⁰ to its step, and draw both policies' actions in the state reached."""
-    return _collect(checks.key(key), mdp, design)
+    return _collect(checks.key(key), mdp, design)[0]
 
 
 @kernel()
-def _collect(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> ActionQueries:
-    roll, model, pairs = roller(mdp), design.model, len(design.directions)
+def _collect(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> tuple[ActionQueries, Trajectory]:
+    roll, model, pairs = mdp.roller(), design.model, len(design.directions)
 
-    def query(inputs: tuple[PRNGKeyArray, Array, Array]) -> ActionQueries:
+    def query(inputs: tuple[PRNGKeyArray, Array, Array]) -> tuple[ActionQueries, Trajectory]:
         key, step, direction = inputs
         for_episode, for_action = jax.random.split(key)
         table, others = _policies(model, step, direction)
-        episode = follow(roll, for_episode, mdp, TabularPolicy(table.swapaxes(1, 2)))
+        episode = roll(mdp.noise(for_episode), TabularPolicy(table.swapaxes(1, 2)))
         state, first = episode.states[step], episode.actions[step]
         second = jax.random.choice(for_action, mdp.actions, p=others[:, state])
         features = at(model.feature_table, step, slice(None), slice(None), state)
-        return ActionQueries(step, state, first, second, features[:, second] - features[:, first])
+        difference = features[:, second] - features[:, first]
+        return ActionQueries(step, state, first, second, difference), episode
 
-    inputs = (numbered_keys(key, pairs), jnp.arange(pairs) % mdp.horizon, design.directions)
+    inputs = (
+        numbered_keys(key, pairs),
+        (design.start + jnp.arange(pairs)) % mdp.horizon,
+        design.directions,
+    )
     return chunked_map(query, inputs, elements_each=table_size(model))
 
 
@@ -131,25 +203,24 @@ def advantage_teacher(
     mdp: MDP,
     theta: Float[ArrayLike, "*H d"],
     *,
-    teacher: Teacher | None = None,
+    teacher: Teach | None = None,
 ) -> Float[Array, "N"]:
     """Prefers the second action with probability σ(A*(s,a¹) − A*(s,a⁰)).
 
-    A `teacher`'s faults apply to the two advantages; its discount does not.
+    A `teacher` is shown episodes of one step, whose one feature is the advantage and has weight 1.
     """
     theta = checks.theta(theta, mdp.horizon, mdp.dimension)
-    return _label((teacher or Teacher()).checked(), checks.key(key), queries, mdp, theta)
+    return (teacher or Teacher())(checks.key(key), _by_advantage(queries, mdp, theta), jnp.ones(1))
 
 
 @kernel()
-def _label(
-    teacher: Teacher, key: PRNGKeyArray, queries: ActionQueries, mdp: MDP, theta: Array
-) -> Array:
+def _by_advantage(queries: ActionQueries, mdp: MDP, theta: Array) -> Queries:
     rewards = linear_scores(theta, mdp.feature_table)
     values = rewards + jax.vmap(mdp.backup)(jnp.arange(mdp.horizon), solve(mdp, rewards)[2])
-    advantages = (values - values.max(1, keepdims=True))[queries.steps, :, queries.states]
-    sides = jnp.take_along_axis(advantages, jnp.stack([queries.first, queries.second], 1), 1)
-    return teacher.judge(key, sides, sides[:, 1] - sides[:, 0])
+    advantages = values - restricted(values, mdp.allowed).max(1, keepdims=True)
+    scored = dataclasses.replace(mdp, feature_table=advantages[:, None])
+    first, second = (_side(scored, queries, actions) for actions in (queries.first, queries.second))
+    return Queries(first, second, second.totals() - first.totals())
 
 
 def fit_advantages(
@@ -168,19 +239,27 @@ def fit_advantages(
     checks.require("labels", answers, lambda x: ~((x < 0) | (x > 1)), rule)
     penalty = None if ridge is None else checks.scalar("ridge", ridge)
     bound = None if radius is None else checks.scalar("radius", radius, positive=True)
-    return _fit(rows, answers, model, penalty, bound)
+    return _fit(rows, answers, jnp.ones_like(answers), model, penalty, bound)
 
 
 @kernel()
 def _fit(
-    differences: Array, labels: Array, model: MDP, ridge: Array | None, radius: Array | None
+    differences: Array,
+    labels: Array,
+    counts: Array,
+    model: MDP,
+    ridge: Array | None,
+    radius: Array | None,
 ) -> Fit:
     missing, scale = -len(labels) % model.horizon, model.feature_scale()
     rows = jnp.pad(differences, ((0, missing), (0, 0))).reshape(-1, model.horizon, model.dimension)
     answers = jnp.pad(labels, (0, missing), constant_values=jnp.nan).reshape(-1, model.horizon)
+    weights = jnp.pad(counts, (0, missing)).reshape(-1, model.horizon)
     return jax.lax.map(
-        lambda data: fit_reward(*data, ridge=ridge, radius=radius, scale=scale),
-        (rows.swapaxes(0, 1), answers.T),
+        lambda data: fit_reward(
+            *data[:2], weights=data[2], ridge=ridge, radius=radius, scale=scale
+        ),
+        (rows.swapaxes(0, 1), answers.T, weights.T),
     )
 
 
@@ -190,4 +269,5 @@ def advantage_policy(
 ) -> TabularPolicy:
     """Act greedily on the fitted advantages, with no planning."""
     scores = linear_scores(weights, model.feature_table)
-    return TabularPolicy(jax.vmap(choose, (0, None))(scores, temperature)[1].swapaxes(1, 2))
+    table = jax.vmap(choose, (0, None, None))(scores, temperature, model.allowed)[1]
+    return TabularPolicy(table.swapaxes(1, 2))

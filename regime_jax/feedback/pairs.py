@@ -1,104 +1,185 @@
-"""Running a design's policies, to get the comparisons that a labeller is shown."""
+"""Comparisons of two episodes: running a method's policies, and pairing up what they give."""
+
+import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import chunked_map, kernel, numbered_keys, record, take
-from regime_jax.interfaces import Design, OptimalFor
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import Policy, TabularPolicy, basis_size
-from regime_jax.mdp.rollouts import Trajectory, follow, roller
-from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
-from regime_jax.planning.exact import linear_plan, optimal_policy, policy_features
-from regime_jax.planning.passes import table_size
+from regime_jax._core.tracing import (
+    concatenated,
+    in_chunks,
+    leading,
+    merged,
+    numbered_keys,
+    scan,
+    take,
+)
+from regime_jax.interfaces import (
+    Chain,
+    Choice,
+    Design,
+    Knowledge,
+    Model,
+    OptimalFor,
+    Policy,
+    Pool,
+    Queries,
+    Round,
+    Teach,
+    Trajectory,
+    World,
+)
+from regime_jax.mdp.finite import acting_in
+from regime_jax.mdp.rollouts import checked_world, run_policies, stage
+from regime_jax.reward import Fit, fit_reward
+
+Policies = Policy | OptimalFor
 
 
-@record
-class Queries:
-    """N pairs of trajectories, and their realised feature differences: second minus first."""
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """The `Feedback` that asks which of two episodes is better, under the Bradley–Terry model."""
 
-    first: Trajectory
-    second: Trajectory
-    differences: Float[Array, "N *H d"]
+    rewarded: ClassVar[bool] = True
+
+    def episodes(self, choice: Any, count: int) -> int:
+        if not isinstance(choice, Choice):
+            raise ValueError(
+                f"a method must return a Design, a Pool or a Chain, not {type(choice).__name__}"
+            )
+        if isinstance(choice, Pool):
+            return checks.count("runs", choice.runs) * leading(choice.policies)
+        return 2 * count
+
+    def questions(
+        self,
+        key: PRNGKeyArray,
+        world: World,
+        knowledge: Knowledge,
+        choice: Any,
+        count: int,
+        kept: Trajectory | None,
+        checked: int,
+    ) -> Round:
+        per_step, nothing = knowledge.per_step, jnp.zeros((0, knowledge.model.dimension))
+        episodes, forecast = None, (nothing, nothing)
+        if self.episodes(choice, count):
+            model = choice.model if isinstance(choice, Design) else knowledge.model
+            model = jax.lax.stop_gradient(model)
+            policies, episodes = play(key, world, model, choice, count, per_step)
+            episodes = knowledge.model.describe(world, episodes)
+            if checked := min(checked, leading(policies)):
+                predicted = predicted_features(knowledge.model, policies, model, checked).sum(1)
+                forecast = predicted, episodes.totals()[:checked]
+        if isinstance(choice, Pool):
+            earlier = kept and knowledge.model.describe(world, kept)
+            shown = concatenated(*(part for part in (episodes, earlier) if part is not None))
+            features = jax.lax.stop_gradient(jnp.asarray(shown.totals(per_step), float))
+            indices = checks.indices("the method's pairs", choice.pick(features), len(features))
+        else:
+            assert episodes is not None
+            shown, indices = episodes, jnp.arange(len(episodes.actions)).reshape(-1, 2)
+        if indices.shape != (count, 2):
+            raise ValueError(f"the method gave pairs of shape {indices.shape}, not ({count}, 2)")
+        return Round(pair_up(shown, indices, per_step), episodes, *forecast)
+
+    def fit(
+        self, differences: Array, labels: Array, counts: Array, model: Model, **settings: Any
+    ) -> Fit:
+        scale = model.feature_scale()
+        return fit_reward(differences, labels, weights=counts, scale=scale, **settings)
+
+    def policy(self, model: Model, theta: Array, temperature: Array) -> Policy:
+        return model.plan(theta, temperature)
+
+    def simulate(
+        self, teacher: Teach, key: PRNGKeyArray, queries: Queries, world: World, theta: Any
+    ) -> Float[Array, "N"]:
+        return teacher(key, queries, theta)
 
 
-def collect(key: PRNGKeyArray, mdp: Environment, design: Design) -> Queries:
+def collect(key: PRNGKeyArray, mdp: World, design: Design) -> Queries:
     """Roll each of a design's pairs out once in the real environment.
 
     The queries are in the environment's reward features, which need not be the design's.
     """
     if not isinstance(design, Design):
         raise ValueError(f"design must be a result of select_pairs, not {type(design).__name__}")
-    given, wanted = _sizes(mdp), _sizes(design.model)
+    given, wanted = _sizes(checked_world(mdp)), _sizes(design.model)
     if any(given[name] != wanted[name] for name in given.keys() & wanted.keys()):
         raise ValueError(f"mdp has the sizes {given}, but the design's model has {wanted}")
     return _collect(checks.key(key), mdp, design)
 
 
-def _sizes(environment: Environment) -> dict[str, int]:
-    checked_environment(environment)
-    sizes = {"H": environment.horizon, "A": environment.actions}
-    if isinstance(environment, Simulator) or environment.sampled:
-        return sizes | {"basis": basis_size(environment)}
-    return sizes | {"S": environment.states}
+def _sizes(world: Any) -> dict[str, int]:
+    sizes = {"H": world.horizon, "A": world.actions}
+    if getattr(world, "costly", False):
+        return sizes | {"observation": world.observation_size}
+    if world.continuous:
+        return sizes | {"observation": world.observation_size, "basis": world.basis_size}
+    return sizes | (
+        {"basis": world.basis_size} if getattr(world, "sampled", 0) else {"S": world.states}
+    )
 
 
-@kernel()
-def _collect(key: PRNGKeyArray, environment: Environment, design: Design) -> Queries:
-    policies, indices = unpaired(design)
-    trajectories = run_policies(key, environment, design.model, policies)
-    return pair_up(trajectories, indices, design.per_step)
+@stage()
+def _collect(key: PRNGKeyArray, world: World, design: Design) -> Queries:
+    episodes = play(key, world, design.model, design, 0, design.per_step)[1]
+    indices = jnp.arange(len(episodes.actions)).reshape(-1, 2)
+    described = episodes if world.dimension else design.model.describe(world, episodes)
+    return pair_up(described, indices, design.per_step)
 
 
-def unpaired(design: Design) -> tuple[Policy | OptimalFor, Int[Array, "N 2"]]:
-    """A design's policies along one axis, and the indices that pair them again."""
-    leading = {leaf.shape[:2] for leaf in jax.tree.leaves(design.policies)}
-    if len(leading) != 1 or min(leading)[1:] != (2,):
-        raise ValueError(f"a design's policies must have the leading axes [N, 2], not {leading}")
-    flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), design.policies)
-    return flat, jnp.arange(2 * min(leading)[0]).reshape(-1, 2)
+def unpaired(design: Design) -> Policies:
+    """A design's policies along one axis, pair by pair."""
+    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves(design.policies)}
+    if len(shapes) != 1 or min(shapes)[1:] != (2,):
+        raise ValueError(f"a design's policies must have the leading axes [N, 2], not {shapes}")
+    return merged(design.policies)
 
 
-def pair_up(trajectories: Trajectory, indices: Int[Array, "N 2"], per_step: bool) -> Queries:
-    first, second = take(trajectories, indices[:, 0]), take(trajectories, indices[:, 1])
+def pair_up(episodes: Trajectory, indices: Int[Array, "N 2"], per_step: bool) -> Queries:
+    first, second = take(episodes, indices[:, 0]), take(episodes, indices[:, 1])
     return Queries(first, second, second.totals(per_step) - first.totals(per_step))
 
 
-@kernel()
-def run_policies(
-    key: PRNGKeyArray, environment: Environment, model: MDP, policies: Policy | OptimalFor
-) -> Trajectory:
-    """One episode of each policy along the leading axis."""
-    roll = roller(environment)
+def play(
+    key: PRNGKeyArray, world: World, model: Model, choice: Choice, pairs: int, per_step: bool
+) -> tuple[Policies, Trajectory]:
+    """A choice's policies, and their episodes, which begin with one of each policy in order."""
 
-    def run(inputs: tuple[PRNGKeyArray, Policy | OptimalFor]) -> Trajectory:
-        key, policy = inputs
-        if isinstance(policy, OptimalFor):
-            policy = runnable_plan(environment, model, policy.theta)
-        return follow(roll, key, environment, policy)
+    def run(keys: Key[Array, "R"], policies: Policies) -> Trajectory:
+        return run_policies(keys, world, acting_in(world, model), policies)
 
-    count = len(jax.tree.leaves(policies)[0])
-    checks.storage(f"{count:,} rollouts", count, environment.horizon, environment.dimension + 4)
-    keys = numbered_keys(key, count)
-    tables = isinstance(policies, OptimalFor | TabularPolicy)
-    return chunked_map(run, (keys, policies), elements_each=table_size(model) if tables else 1)
+    if isinstance(choice, Design):
+        return unpaired(choice), run(key[None], unpaired(choice))
+    if isinstance(choice, Pool):
+        return choice.policies, run(numbered_keys(key, choice.runs), choice.policies)
+    chain: Chain = choice
 
+    def link(state: object, key: PRNGKeyArray) -> tuple[object, tuple[Policies, Trajectory]]:
+        for_policies, for_episodes = jax.random.split(key)
+        state, policies = chain.propose(for_policies, state)
+        if leading(policies) != 2:
+            raise ValueError(f"a chain must propose 2 policies, not {leading(policies)}")
+        episodes = run(for_episodes[None], policies)
+        first, second = jax.lax.stop_gradient(model.describe(world, episodes).totals(per_step))
+        return chain.observe(state, second - first), (policies, episodes)
 
-def runnable_plan(
-    environment: Environment, model: MDP, theta: Array, temperature: Array | None = None
-) -> Policy:
-    """The model's optimal policy, in a form that acts on the environment's states."""
-    planner = linear_plan if isinstance(environment, Simulator) else optimal_policy
-    return planner(model, theta, temperature)
+    return merged(scan(world.traced, link, chain.state, numbered_keys(key, pairs))[1])
 
 
-def predicted_features(model: MDP, policies: Policy | OptimalFor) -> Float[Array, "M H d"]:
-    """What the model expects of each policy along the leading axis."""
+def predicted_features(
+    model: Model, policies: Policies, planned_on: Model | None = None, count: int | None = None
+) -> Float[Array, "M H d"]:
+    """What the model expects of the first `count` policies, wherever they are planned."""
 
-    def predict(policy: Policy | OptimalFor) -> Array:
-        planned = optimal_policy(model, policy.theta) if isinstance(policy, OptimalFor) else policy
-        return policy_features(model, planned)
+    def predict(some: Policies) -> Array:
+        if isinstance(some, OptimalFor):
+            some = (planned_on or model).plans(some.theta)
+        return jax.vmap(model.policy_features)(some)
 
-    return chunked_map(predict, policies, elements_each=table_size(model))
+    return in_chunks(predict, take(policies, slice(count)), model.batch)

@@ -3,6 +3,8 @@
 A label is 1 if the second trajectory is preferred, 0 if the first, 0.5 for a tie, NaN if skipped.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +12,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import kernel, numbered_keys, record
-from regime_jax.feedback.pairs import Queries
+from regime_jax.interfaces import Queries
+from regime_jax.worlds.rewards import checked_reward
 
 
 @record
 class Teacher:
     """A labeller whose faults combine in the order: skip, discount, sample, flip, tie.
+
+    A subclass may override `__call__`, or `judge`.
 
     Attributes:
         inverse_temperature: of the Bradley–Terry choice. If infinite, the higher return wins.
@@ -31,15 +36,19 @@ class Teacher:
     skip: ArrayLike = -np.inf
     discount: ArrayLike = 1.0
 
-    def __call__(
-        self, key: PRNGKeyArray, queries: Queries, theta: Float[ArrayLike, "*H d"]
-    ) -> Float[Array, "N"]:
+    def __call__(self, key: PRNGKeyArray, queries: Queries, theta: Any) -> Float[Array, "N"]:
+        """Label the queries under `theta`, which is a task's: weights, or a function of episodes."""
         if not isinstance(queries, Queries):
             raise ValueError(f"queries must be a result of collect, not {type(queries).__name__}")
-        theta = checks.theta(theta, *queries.first.features.shape[-2:])
-        return _label(self.checked(), checks.key(key), queries, theta)
+        theta = checked_reward(theta, *queries.first.features.shape[-2:])
+        sides = queries.first.features, queries.second.features
+        if callable(theta):
+            # A step's reward is one feature of weight 1.
+            sides, theta = (theta(queries.first)[..., None], theta(queries.second)[..., None]), 1.0
+        return self.judge(checks.key(key), *_returns(*sides, theta, self.checked().discount))
 
     def checked(self) -> "Teacher":
+        """The five settings alone, checked and made float arrays."""
         threshold = checks.floats("skip", self.skip)
         checks.shape("skip", threshold, {"a single number": ()})
         checks.require("skip", threshold, lambda x: ~np.isnan(x), "it must be a return")
@@ -55,21 +64,26 @@ class Teacher:
         self, key: PRNGKeyArray, scores: Float[Array, "N 2"], perceived: Float[Array, "N"]
     ) -> Float[Array, "N"]:
         """Label pairs from both sides' true scores, and the difference as it is perceived."""
-        keys = numbered_keys(key, len(scores))
-        draws = jax.vmap(lambda key: jax.random.uniform(key, (2,), jnp.float32))(keys)
-        logits = jnp.where(perceived == 0, 0, self.inverse_temperature * perceived)
-        second = (draws[:, 0] < jax.nn.sigmoid(logits)) ^ (draws[:, 1] < self.mistake)
-        tied = jnp.abs(scores[:, 1] - scores[:, 0]) < self.equal
-        labels = jnp.where(tied, 0.5, second.astype(scores.dtype))
-        return jnp.where(scores.max(1) < self.skip, jnp.nan, labels)
+        return _judge(self.checked(), key, scores, perceived)
 
 
 @kernel()
-def _label(teacher: Teacher, key: PRNGKeyArray, queries: Queries, theta: Array) -> Array:
-    first, second = queries.first.features, queries.second.features
+def _judge(teacher: Teacher, key: PRNGKeyArray, scores: Array, perceived: Array) -> Array:
+    keys = numbered_keys(key, len(scores))
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (2,), jnp.float32))(keys)
+    logits = jnp.where(perceived == 0, 0, teacher.inverse_temperature * perceived)
+    second = (draws[:, 0] < jax.nn.sigmoid(logits)) ^ (draws[:, 1] < teacher.mistake)
+    tied = jnp.abs(scores[:, 1] - scores[:, 0]) < teacher.equal
+    labels = jnp.where(tied, 0.5, second.astype(scores.dtype))
+    return jnp.where(scores.max(1) < teacher.skip, jnp.nan, labels)
+
+
+@kernel()
+def _returns(first: Array, second: Array, theta: Any, discount: Any) -> tuple[Array, Array]:
+    """Both sides' returns, and their difference as it is perceived."""
     returns = jnp.stack([jnp.sum(side * theta, (1, 2)) for side in (first, second)], 1)
-    weights = teacher.discount ** jnp.arange(first.shape[1] - 1, -1, -1.0)
-    return teacher.judge(key, returns, jnp.sum((second - first) * theta, -1) @ weights)
+    weights = discount ** jnp.arange(first.shape[1] - 1, -1, -1.0)
+    return returns, jnp.sum((second - first) * theta, -1) @ weights
 
 
 def bradley_terry(

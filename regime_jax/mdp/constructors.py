@@ -22,6 +22,7 @@ def tabular_mdp(
     *,
     terminal: Bool[ArrayLike, "S"] | None = None,
     per_outcome: bool = False,
+    action_mask: Bool[ArrayLike, "S A"] | None = None,
 ) -> MDP:
     """An MDP from its full table.
 
@@ -32,13 +33,16 @@ def tabular_mdp(
         horizon: H, the number of steps.
         terminal: `[S]`, true where an episode ends on arrival. Nothing accrues from there on.
         per_outcome: the features are `[S,A,S,d]`, one vector for each next state.
+        action_mask: `[S,A]`, true for the actions that may be taken.
     """
-    blank = _blank(features, initial, horizon, per_outcome)
-    ends = _terminal(terminal, blank)
-    table = _probabilities("transitions", transitions, blank, "S", blank.states, ends)
+    blank = _restricted(_blank(features, initial, horizon, per_outcome), terminal, action_mask)
+    table, ends = (
+        _probabilities("transitions", transitions, blank, "S", blank.states),
+        blank.terminal,
+    )
     if ends is not None:
         table = jnp.where(ends, jnp.eye(blank.states, dtype=table.dtype)[:, None], table)
-    return _complete(blank, Dense(table), ends)
+    return _complete(blank, Dense(table))
 
 
 def sparse_mdp(
@@ -50,20 +54,21 @@ def sparse_mdp(
     *,
     terminal: Bool[ArrayLike, "S"] | None = None,
     per_outcome: bool = False,
+    action_mask: Bool[ArrayLike, "S A"] | None = None,
 ) -> MDP:
     """An MDP from successor lists, which is never made dense.
 
     Each pair lists W successors and their probabilities; pad a short list with probability 0.
     With `per_outcome` the features are `[S,A,W,d]`. The rest is as in `tabular_mdp`.
     """
-    blank = _blank(features, initial, horizon, per_outcome)
+    blank = _restricted(_blank(features, initial, horizon, per_outcome), terminal, action_mask)
     lists = checks.indices("successors", successors, blank.states)
     lists = _by_outcome("successors", lists, blank, "W", None)
-    ends = _terminal(terminal, blank)
-    table = _probabilities("probabilities", probabilities, blank, "W", lists.shape[1], ends)
+    table = _probabilities("probabilities", probabilities, blank, "W", lists.shape[1])
+    ends = blank.terminal
     if ends is not None:
         lists = jnp.where(ends, jnp.arange(blank.states, dtype=lists.dtype), lists)
-    return _complete(blank, Sparse(lists, table), ends)
+    return _complete(blank, Sparse(lists, table))
 
 
 def linear_mdp(
@@ -116,30 +121,43 @@ def _by_outcome(name: str, array: Array, blank: MDP, axis: str, size: int | None
     return jnp.swapaxes(array.reshape(-1, *array.shape[-3:]), 1, 3)
 
 
-def _probabilities(
-    name: str, value: ArrayLike, blank: MDP, axis: str, size: int, terminal: Array | None
-) -> Array:
+def _probabilities(name: str, value: ArrayLike, blank: MDP, axis: str, size: int) -> Array:
     array = checks.floats(name, value)
     table = _by_outcome(name, array, blank, axis, size)
-    if terminal is not None:
-        # Whatever a terminal state's rows hold, zeros most often, is never used.
-        array = jnp.where(terminal[:, None, None], 1 / size, array)
-        table = jnp.where(terminal, 1 / size, table)
+    # Whatever the rows of a terminal state hold, zeros most often, is never used.
+    unused = None if blank.terminal is None else blank.terminal[None]
+    if blank.allowed is not None:
+        empty = ~blank.allowed & (table.sum(1) == 0).all(0)
+        unused = empty if unused is None else empty | unused
+    if unused is not None:
+        array = jnp.where(unused.T[..., None], 1 / size, array)
+        table = jnp.where(unused, 1 / size, table)
     checks.distributions(name, array)
     return table
 
 
-def _terminal(terminal: ArrayLike | None, blank: MDP) -> Bool[Array, "S"] | None:
-    if terminal is None:
-        return None
-    flags = checks.floats("terminal", terminal)
-    checks.shape("terminal", flags, {"[S], a flag for each state": (blank.states,)})
-    checks.require("terminal", flags, lambda x: (x == 0) | (x == 1), "it must be true or false")
+def _flags(name: str, value: ArrayLike, shapes: dict[str, tuple[int | None, ...]]) -> Array:
+    flags = checks.floats(name, value)
+    checks.shape(name, flags, shapes)
+    checks.require(name, flags, lambda x: (x == 0) | (x == 1), "it must be true or false")
     return flags > 0
 
 
-def _complete(blank: MDP, dynamics: Dense | Sparse, terminal: Array | None) -> MDP:
-    table, outcomes = blank.feature_table, blank.outcome_table
+def _restricted(blank: MDP, terminal: ArrayLike | None, action_mask: ArrayLike | None) -> MDP:
+    """The MDP with its terminal states and its allowed actions."""
+    ends = allowed = None
+    if terminal is not None:
+        ends = _flags("terminal", terminal, {"[S], a flag for each state": (blank.states,)})
+    if action_mask is not None:
+        allowed = _flags("action_mask", action_mask, {"[S, A]": (blank.states, blank.actions)}).T
+        allowed = allowed if ends is None else allowed | ends
+        rule = "every state that is not terminal needs one"
+        checks.require("the number of allowed actions", allowed.sum(0), lambda x: x > 0, rule)
+    return dataclasses.replace(blank, terminal=ends, allowed=allowed)
+
+
+def _complete(blank: MDP, dynamics: Dense | Sparse) -> MDP:
+    table, outcomes, terminal = blank.feature_table, blank.outcome_table, blank.terminal
     if outcomes is not None:
         given, wanted = outcomes.shape[2], dynamics.probabilities.shape[1]
         if given != wanted:
@@ -148,8 +166,8 @@ def _complete(blank: MDP, dynamics: Dense | Sparse, terminal: Array | None) -> M
         table = jnp.sum(outcomes * dynamics.probabilities[:, None], 2)
     elif terminal is not None:
         table = table * ~terminal
-    return MDP(
-        dynamics, table, blank.initial, blank.horizon, outcome_table=outcomes, terminal=terminal
+    return dataclasses.replace(
+        blank, dynamics=dynamics, feature_table=table, outcome_table=outcomes
     )
 
 

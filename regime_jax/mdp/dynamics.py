@@ -29,6 +29,15 @@ def combine(weights: Float[Array, "r"], table: Float[Array, "r A S"]) -> Float[A
     return (weights @ table.reshape(len(table), -1)).reshape(table.shape[1:])
 
 
+def linear_scores(
+    weights: Float[Array, "*H d"], table: Float[Array, "T d A S"]
+) -> Float[Array, "T A S"]:
+    """w·φ for every pair: one table if neither varies by step, and H tables otherwise."""
+    if len(table) == 1:
+        return jax.vmap(combine, (0, None))(jnp.atleast_2d(weights), table[0])
+    return jax.vmap(combine)(jnp.broadcast_to(weights, table.shape[:2]), table)
+
+
 def average(table: Float[Array, "r A S"], occupancy: Float[Array, "A S"]) -> Float[Array, "r"]:
     return jnp.inner(occupancy.ravel(), table.reshape(len(table), -1))
 

@@ -1,19 +1,27 @@
 """A finite MDP. A learned model is one too."""
 
 import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import record, static
-from regime_jax.mdp.dynamics import Basis, Dynamics, LowRank, Step, combine
+from regime_jax._core.linalg import units
+from regime_jax._core.tracing import CHUNK_ELEMENTS, in_chunks, kernel, record, static
+from regime_jax.interfaces import Model, Policy, Trajectory, World
+from regime_jax.mdp.dynamics import Basis, Dynamics, LowRank, Step, linear_scores
+from regime_jax.mdp.passes import expected_features, solve, table_size
+from regime_jax.mdp.policies import LinearPolicy, TabularPolicy
+from regime_jax.mdp.rollouts import Noise, Roller, Traced, finite_roller, uniform_noise
 
 
 @record
-class MDP:
+class MDP(Traced):
     """Built by `tabular_mdp`, `sparse_mdp` or `linear_mdp`, or learned by `explore`.
+
+    It is both a `World`, which can be stepped, and a `Model`, which can be planned on.
 
     Attributes:
         feature_table: the expected reward features.
@@ -22,7 +30,12 @@ class MDP:
         terminal: the states in which an episode is over.
         widths: a learned model's uncertainty ‖φ‖ in the Λ⁻¹ norm, for Algorithm 5's bonus.
         sampled: the states are samples of a continuous space, so plans must be linear in φ.
+        allowed: the actions that may be taken in each state, if some may not.
+        spaces: the observations and actions of the Python environment that it models.
     """
+
+    costly: ClassVar[bool] = False
+    continuous: ClassVar[bool] = False
 
     dynamics: Dynamics
     feature_table: Float[Array, "T d A S"]
@@ -33,6 +46,8 @@ class MDP:
     terminal: Bool[Array, "S"] | None = None
     widths: Float[Array, "T A S"] | None = None
     sampled: bool = static(default=False)
+    allowed: Bool[Array, "A S"] | None = None
+    spaces: Any = None
 
     @property
     def states(self) -> int:
@@ -49,6 +64,18 @@ class MDP:
     @property
     def basis(self) -> Basis:
         return self.feature_table if self.basis_table is None else self.basis_table
+
+    @property
+    def basis_size(self) -> int:
+        return self.basis.shape[-3]
+
+    @property
+    def exact(self) -> "MDP":
+        return self
+
+    @property
+    def batch(self) -> int:
+        return max(1, CHUNK_ELEMENTS // table_size(self))
 
     @property
     def linear(self) -> bool:
@@ -98,12 +125,52 @@ class MDP:
             outcome_table=None,
         )
 
+    def basis_at(self, state: Array, step: Step) -> Float[Array, "A r"]:
+        return self.basis[step % len(self.basis), :, :, state].T
+
+    def allowed_at(self, state: Array) -> Bool[Array, "A"] | None:
+        return None if self.allowed is None else self.allowed[:, state]
+
+    def noise(self, key: PRNGKeyArray) -> Noise:
+        return uniform_noise(key, self.horizon)
+
+    def roller(self) -> Roller:
+        return finite_roller(self)
+
+    def describe(self, world: World, episodes: Trajectory) -> Trajectory:
+        return episodes
+
+    @kernel()
     def feature_scale(self) -> Float[Array, "d"]:
-        """Each feature's natural unit: its range, or its size if it is constant."""
-        highest, lowest = self.feature_table.max((0, 2, 3)), self.feature_table.min((0, 2, 3))
-        size = jnp.maximum(jnp.abs(highest), jnp.abs(lowest))
-        varies = highest - lowest > 1e-5 * size
-        return jnp.where(varies, highest - lowest, jnp.where(size > 0, size, 1))
+        return units(self.feature_table, (0, 2, 3))
+
+    @kernel()
+    def plan(self, theta: Float[Array, "*H d"], temperature: Array | None = None) -> Policy:
+        _, table, later = solve(self, linear_scores(theta, self.feature_table), temperature)
+        if not self.sampled:
+            return TabularPolicy(jnp.swapaxes(table, 1, 2), self.spaces)
+        if not isinstance(self.dynamics, LowRank):
+            raise ValueError("planning for continuous states needs a linear model of the dynamics")
+        weights = jax.vmap(self.dynamics.weights)(jnp.arange(self.horizon), later)
+        # Q is linear in the basis, which begins with the reward features.
+        return LinearPolicy(weights.at[:, : self.dimension].add(theta), temperature)
+
+    @kernel()
+    def plans(self, thetas: Float[Array, "B *H d"]) -> Policy:
+        return jax.vmap(self.plan)(thetas)
+
+    @kernel()
+    def optimal_features(self, thetas: Float[Array, "B *H d"]) -> Float[Array, "B *H d"]:
+        def one(theta: Array) -> Array:
+            table = solve(self, linear_scores(theta, self.feature_table))[1]
+            features = expected_features(self, table)
+            return features if theta.ndim == 2 else features.sum(0)
+
+        return in_chunks(jax.vmap(one), thetas, self.batch)
+
+    @kernel()
+    def policy_features(self, policy: Any) -> Float[Array, "H d"]:
+        return expected_features(self, policy.table(self))
 
 
 def feature_table(
@@ -121,10 +188,30 @@ def feature_table(
     return jnp.swapaxes(array.reshape(-1, *array.shape[-3:]), 1, 3)
 
 
-def linear_scores(
-    weights: Float[Array, "*H d"], table: Float[Array, "T d A S"]
-) -> Float[Array, "T A S"]:
-    """w·φ for every pair: one table if neither varies by step, and H tables otherwise."""
-    if len(table) == 1:
-        return jax.vmap(combine, (0, None))(jnp.atleast_2d(weights), table[0])
-    return jax.vmap(combine)(jnp.broadcast_to(weights, table.shape[:2]), table)
+def checked_model(model: Any) -> Model:
+    """The model itself, or a world's exact one."""
+    if isinstance(model, Model):
+        return model
+    if not isinstance(model, World):
+        hint = " Pass its .model or its .mdp." if hasattr(model, "__dict__") else ""
+        raise ValueError(f"expected an MDP or a model, not {type(model).__name__}.{hint}")
+    if model.exact is None:
+        raise ValueError(
+            "this simulator has no exact model: pass the model that explore() learns from it, or "
+            "average the features of rollout()"
+        )
+    return model.exact
+
+
+def finite_form(model: Any) -> MDP:
+    """The same, for the algorithms that need its tables."""
+    if not isinstance(model := checked_model(model), MDP):
+        raise ValueError('this needs a table or a linear model: explore with planner="ridge"')
+    return model
+
+
+def acting_in(world: World, model: Model) -> Model:
+    """The model, in the form whose plans act on the world's states."""
+    if world.continuous and isinstance(model, MDP):
+        return dataclasses.replace(model, sampled=True)
+    return model

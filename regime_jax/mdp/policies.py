@@ -1,130 +1,189 @@
 """Policies, and the rule that turns action values into probabilities."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import kernel, record
-from regime_jax.mdp.dynamics import Step
-from regime_jax.mdp.finite import MDP, linear_scores
-from regime_jax.mdp.simulator import Environment, Simulator, finite_form
+from regime_jax.interfaces import Policy, World
+from regime_jax.mdp.dynamics import linear_scores
 
 
 def choose(
-    scores: Float[Array, "A *states"], temperature: Float[Array, ""] | None = None
+    scores: Float[Array, "A *states"],
+    temperature: Float[Array, ""] | None = None,
+    allowed: Bool[Array, "A *states"] | None = None,
 ) -> tuple[Float[Array, "*states"], Float[Array, "A *states"]]:
     """The states' values and the action probabilities: greedy, or soft above temperature 0.
 
     Actions that are equal up to rounding share the probability, so that no choice hangs on the
     order of a sum and a zero reward gives the uniform policy.
     """
-    best = scores.max(0)
-    tied = (scores >= best - 8 * jnp.finfo(best.dtype).eps * jnp.abs(best)).astype(best.dtype)
-    greedy = tied * (1 / tied.sum(0))
+    best = restricted(scores, allowed).max(0)
+    tied = restricted(scores, allowed) >= best - 8 * jnp.finfo(best.dtype).eps * jnp.abs(best)
+    greedy = tied.astype(best.dtype) * (1 / tied.astype(best.dtype).sum(0))
     if temperature is None:
         return best, greedy
     soft = temperature > 0
     heat = jnp.where(soft, temperature, 1)
     peak = jax.lax.stop_gradient(best)
-    weights = jnp.exp((scores - peak) / heat)
+    weights = jnp.exp(restricted((scores - peak) / heat, allowed))
     total = weights.sum(0)
     values = peak + heat * jnp.log(total)
     return jnp.where(soft, values, best), jnp.where(soft, weights / total, greedy)
 
 
+def restricted(scores: Float[Array, "A *states"], allowed: Array | None) -> Array:
+    """The scores, with −∞ for each action that is not allowed."""
+    return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
+
+
+class Acting:
+    """Makes a policy a function of one observation."""
+
+    spaces: Any = None
+
+    def __call__(
+        self,
+        observation: Any,
+        step: int = 0,
+        *,
+        action_mask: ArrayLike | None = None,
+        world: World | None = None,
+    ) -> Any:
+        """The most probable action, in the form that the environment's `step` takes.
+
+        Args:
+            observation: as the environment gives it.
+            step: counted from 0.
+            action_mask: the environment's `info["action_mask"]`, if it has one.
+            world: only for a policy that is linear in a world's features, which it does not hold.
+        """
+        if not 0 <= checks.count("step", step, least=-(2**31)) < self.horizon:
+            raise ValueError(f"step is {step}, but the policy plans steps 0 to {self.horizon - 1}")
+        state = self.state(observation if self.spaces is None else self.spaces.state(observation))
+        allowed = None if action_mask is None else np.asarray(action_mask, bool)
+        action = int(
+            _most_probable(self, world if isinstance(self, Linear) else None, step, state, allowed)
+        )
+        return action if self.spaces is None else self.spaces.action(action)
+
+    @property
+    def horizon(self) -> int:
+        raise NotImplementedError
+
+    def state(self, observation: Any) -> Any:
+        """The observation as `distribution` takes it, or an error if it does not fit."""
+        return observation
+
+
+@kernel()
+def _most_probable(policy: Policy, world: Any, step: Any, state: Any, allowed: Any) -> Array:
+    return policy.distribution(world, step, state, allowed).argmax()
+
+
 @record
-class TabularPolicy:
-    """The probability of each action, at each step and state."""
+class TabularPolicy(Acting):
+    """The probability of each action, at each step and state.
+
+    `spaces` translates a Python environment's observations and actions.
+    """
 
     probabilities: Float[Array, "H S A"]
+    spaces: Any = None
+
+    @property
+    def horizon(self) -> int:
+        return len(self.probabilities)
+
+    def state(self, observation: Any) -> Array:
+        state = checks.indices("the observation", observation, self.probabilities.shape[1])
+        checks.shape("the observation", state, {"a state's number": ()})
+        return state
+
+    def distribution(self, world: Any, step: Array, state: Any, allowed: Array | None) -> Array:
+        row = self.probabilities[step, state]
+        if allowed is None:
+            return row
+        row = jnp.where((row * allowed).any(), row, 1) * allowed
+        return row / row.sum()
+
+    def table(self, mdp: Any) -> Float[Array, "H A S"]:
+        return jnp.swapaxes(self.probabilities, 1, 2)
+
+    def checked(self, world: Any) -> "TabularPolicy":
+        if world.continuous:
+            raise ValueError("a TabularPolicy cannot act on a simulator's continuous states")
+        table = checks.floats("policy.probabilities", self.probabilities)
+        sizes = (world.horizon, world.states, world.actions)
+        checks.shape("policy.probabilities", table, {"[H, S, A]": sizes})
+        checks.distributions("policy.probabilities", table)
+        return TabularPolicy(table, self.spaces)
+
+
+class Linear(Acting):
+    """A policy that scores actions by weights[h]·φ(s,a), where φ is the world's basis."""
+
+    weights: Float[Array, "H r"]
+
+    def choose(self, scores: Array, allowed: Array | None) -> Float[Array, "A *states"]:
+        raise NotImplementedError
+
+    @property
+    def horizon(self) -> int:
+        return len(self.weights)
+
+    def distribution(self, world: Any, step: Array, state: Any, allowed: Array | None) -> Array:
+        if world is None:
+            raise ValueError("this policy is linear in a world's features: call it with world=mdp")
+        scores = world.basis_at(state, step) @ self.weights[step]
+        return self.choose(scores, world.allowed_at(state) if allowed is None else allowed)
+
+    def table(self, mdp: Any) -> Float[Array, "H A S"]:
+        return jax.vmap(self.choose, (0, None))(linear_scores(self.weights, mdp.basis), mdp.allowed)
+
+    def checked(self, world: Any) -> Any:
+        weights = checks.finite("policy.weights", self.weights)
+        sizes = {"[H, d + extra basis]": (world.horizon, world.basis_size)}
+        checks.shape("policy.weights", weights, sizes)
+        return type(self)(**vars(self) | {"weights": weights})
 
 
 @record
-class LogLinearPolicy:
+class LogLinearPolicy(Linear):
     """π_h(a|s) ∝ exp(weights[h]·φ(s,a)), the class of section B.1."""
 
     weights: Float[Array, "H d"]
 
-    def choose(self, scores: Float[Array, "A *states"]) -> Float[Array, "A *states"]:
-        return jax.nn.softmax(scores, 0)
+    def choose(self, scores: Array, allowed: Array | None) -> Float[Array, "A *states"]:
+        return jax.nn.softmax(restricted(scores, allowed), 0)
 
 
 @record
-class LinearPolicy:
+class LinearPolicy(Linear):
     """Greedy in weights[h]·φ(s,a), or soft at a temperature. It acts on any state."""
 
     weights: Float[Array, "H d"]
     temperature: Float[Array, ""] | None = None
 
-    def choose(self, scores: Float[Array, "A *states"]) -> Float[Array, "A *states"]:
-        return choose(scores, self.temperature)[1]
+    def choose(self, scores: Array, allowed: Array | None) -> Float[Array, "A *states"]:
+        return choose(scores, self.temperature, allowed)[1]
 
 
-Policy = TabularPolicy | LogLinearPolicy | LinearPolicy
+def uniform_policy(mdp: Any) -> LogLinearPolicy:
+    """Uniformly random actions, among those that are allowed."""
+    return LogLinearPolicy(jnp.zeros((mdp.horizon, mdp.basis_size)))
 
 
-def uniform_policy(environment: Environment) -> LogLinearPolicy:
-    """Uniformly random actions."""
-    return LogLinearPolicy(jnp.zeros((environment.horizon, basis_size(environment))))
-
-
-def basis_size(environment: Environment) -> int:
-    if isinstance(environment, MDP):
-        return environment.basis.shape[-3]
-    probe = jax.eval_shape(lambda: environment.basis_at(environment.reset(jax.random.key(0))))
-    return probe.shape[-1]
-
-
-def policy_table(mdp: MDP, policy: Policy) -> Float[Array, "H A S"]:
-    if isinstance(policy, TabularPolicy):
-        return jnp.swapaxes(policy.probabilities, 1, 2)
-    return jax.vmap(policy.choose)(linear_scores(policy.weights, mdp.basis))
-
-
-def probabilities_at(
-    environment: Environment, policy: Policy, step: Step, state: Array
-) -> Float[Array, "A"]:
-    if isinstance(policy, TabularPolicy):
-        return policy.probabilities[step, state]
-    if isinstance(environment, Simulator):
-        return policy.choose(environment.basis_at(state) @ policy.weights[step])
-    basis = environment.basis
-    return policy.choose(policy.weights[step] @ basis[step % len(basis), :, :, state])
-
-
-def checked_policy(environment: Environment, policy: Policy) -> Policy:
-    """The policy with float arrays, if it fits the environment."""
-    if not isinstance(policy, Policy):
+def checked_policy(world: Any, policy: Any) -> Policy:
+    """The policy with float arrays, if it fits the world."""
+    if not isinstance(policy, Acting):
         raise ValueError(
-            "policy must be a TabularPolicy, a LogLinearPolicy or a LinearPolicy, "
-            f"not {type(policy).__name__}"
+            "policy must be a result of plan, a TabularPolicy, a LogLinearPolicy or a "
+            f"LinearPolicy, not {type(policy).__name__}"
         )
-    if isinstance(policy, TabularPolicy):
-        if isinstance(environment, Simulator):
-            raise ValueError("a TabularPolicy cannot act on a simulator's continuous states")
-        table = checks.floats("policy.probabilities", policy.probabilities)
-        sizes = (environment.horizon, environment.states, environment.actions)
-        checks.shape("policy.probabilities", table, {"[H, S, A]": sizes})
-        checks.distributions("policy.probabilities", table)
-        return TabularPolicy(table)
-    weights = checks.finite("policy.weights", policy.weights)
-    checks.shape(
-        "policy.weights",
-        weights,
-        {"[H, d + extra basis]": (environment.horizon, basis_size(environment))},
-    )
-    if isinstance(policy, LinearPolicy):
-        return LinearPolicy(weights, policy.temperature)
-    return LogLinearPolicy(weights)
-
-
-def action_probabilities(mdp: Environment, policy: Policy) -> Float[Array, "H S A"]:
-    """Any policy's table on a finite MDP."""
-    model = finite_form(mdp)
-    return _action_probabilities(model, checked_policy(model, policy))
-
-
-@kernel()
-def _action_probabilities(mdp: MDP, policy: Policy) -> Float[Array, "H S A"]:
-    return jnp.swapaxes(policy_table(mdp, policy), 1, 2)
+    return policy.checked(world)  # type: ignore[attr-defined]

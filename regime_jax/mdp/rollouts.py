@@ -1,64 +1,61 @@
-"""Running policies in an environment."""
+"""Running policies in a world."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, Key, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import kernel, numbered_keys, record
+from regime_jax._core.tracing import (
+    Arguments,
+    T,
+    in_chunks,
+    kernel,
+    leading,
+    merged,
+    numbered_keys,
+    take,
+)
+from regime_jax.interfaces import Model, OptimalFor, Policy, Trajectory, World
 from regime_jax.mdp.dynamics import at, cumulative, draw
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import Policy, checked_policy, probabilities_at
-from regime_jax.mdp.simulator import Environment, Simulator, checked_environment
+from regime_jax.mdp.policies import checked_policy
 
-
-@record
-class Trajectory:
-    """An episode, or a batch of them.
-
-    `features` are those of what happened. `active` is false, and they are zero, after the end.
-    """
-
-    states: PyTree[Shaped[Array, "*batch H+1"]]
-    actions: Int[Array, "*batch H"]
-    features: Float[Array, "*batch H d"]
-    active: Bool[Array, "*batch H"]
-
-    def totals(self, per_step: bool = False) -> Float[Array, "*batch d"]:
-        """φ(τ): the features summed over the steps, or stacked if the reward is per step."""
-        return self.features if per_step else self.features.sum(-2)
+if TYPE_CHECKING:
+    from regime_jax.mdp.finite import MDP
 
 
 class Noise(NamedTuple):
-    """An episode's random draws. They are made up front, where they vectorise."""
+    """An episode's uniform draws for its actions, and what its world draws from."""
 
     actions: Float[Array, "H"]
     world: Array
 
 
-# (step, state) -> the probability of each action
-Actor = Callable[[Array, Any], Float[Array, "A"]]
-Roller = Callable[[Noise, Actor], Trajectory]
+Roller = Callable[[Any, Policy], Trajectory]
 
 
-def episode_noise(key: PRNGKeyArray, environment: Environment) -> Noise:
+def uniform_noise(key: PRNGKeyArray, horizon: int) -> Noise:
     # float32 in either precision, so that a seed means the same episode in both.
-    uniforms = jax.random.uniform(key, (2, environment.horizon + 1), jnp.float32)
-    if isinstance(environment, MDP):
-        return Noise(uniforms[0, 1:], uniforms[1])
-    keys = numbered_keys(key, environment.horizon + 1, start=uniforms.size)
-    return Noise(uniforms[0, 1:], keys)
+    uniforms = jax.random.uniform(key, (2, horizon + 1), jnp.float32)
+    return Noise(uniforms[0, 1:], uniforms[1])
 
 
-def roller(environment: Environment) -> Roller:
-    """A function that runs one episode. Make it outside any loop: it prepares sampling tables."""
-    if isinstance(environment, Simulator):
-        return functools.partial(_simulate, environment)
-    mdp = environment
+class Traced:
+    """A world that is written in JAX, so that a batch of episodes is a `vmap` of one."""
+
+    traced: ClassVar[bool] = True
+
+    def run(self: Any, keys: Key[Array, "R M"], policies: Policy) -> Trajectory:
+        roll = self.roller()
+        each = jax.vmap(lambda key, policy: roll(self.noise(key), policy))
+        return jax.vmap(each, (0, None))(keys, policies)
+
+
+def finite_roller(mdp: "MDP") -> Roller:
+    """A function that runs one episode of a finite MDP, from sampling tables made once."""
     sample, start = mdp.dynamics.sampler(mdp.basis), cumulative(mdp.initial)
     steps = jnp.arange(mdp.horizon)
 
@@ -67,10 +64,10 @@ def roller(environment: Environment) -> Roller:
             return at(mdp.feature_table, step, slice(None), action, state)
         return at(mdp.outcome_table, step, slice(None), outcome, action, state)
 
-    def roll(noise: Noise, actor: Actor) -> Trajectory:
+    def roll(noise: Noise, policy: Policy) -> Trajectory:
         def advance(state: Array, inputs: tuple) -> tuple[Array, Array]:
             step, for_action, for_world = inputs
-            action = draw(cumulative(actor(step, state)), for_action)
+            action = draw(cumulative(policy.distribution(mdp, step, state, None)), for_action)
             successor, outcome = sample(step, action, state, for_world)
             return successor, jnp.stack([outcome, action, state])
 
@@ -85,42 +82,66 @@ def roller(environment: Environment) -> Roller:
     return roll
 
 
-def _simulate(simulator: Simulator, noise: Noise, actor: Actor) -> Trajectory:
-    def advance(state: Any, inputs: tuple[Array, ...]) -> tuple[Any, tuple[Any, ...]]:
-        step, for_action, key = inputs
-        action = draw(cumulative(actor(step, state)), for_action)
-        active = ~simulator.ended(state)
-        moved = simulator.step(key, state, action)
-        successor = jax.tree.map(lambda new, old: jnp.where(active, new, old), moved, state)
-        seen = jnp.where(active, simulator.features(state, action), 0).astype(float)
-        return successor, (state, action, seen, active)
+def stage(*static: str) -> Callable[[Callable[Arguments, T]], Callable[Arguments, T]]:
+    """Make `function(key, world, ...)` one kernel wherever its world can be traced."""
 
-    first = jax.tree.map(jnp.asarray, simulator.reset(noise.world[0]))
-    inputs = (jnp.arange(simulator.horizon), noise.actions, noise.world[1:])
-    last, (states, actions, seen, active) = jax.lax.scan(advance, first, inputs)
-    states = jax.tree.map(lambda most, end: jnp.concatenate([most, end[None]]), states, last)
-    return Trajectory(states, actions, seen, active)
+    def decorate(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
+        compiled = kernel(*static)(function)
+
+        @functools.wraps(function)
+        def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+            return (compiled if cast(World, args[1]).traced else function)(*args, **kwargs)
+
+        return run
+
+    return decorate
 
 
-def follow(roll: Roller, key: PRNGKeyArray, environment: Environment, policy: Policy) -> Trajectory:
-    actor = functools.partial(probabilities_at, environment, policy)
-    return roll(episode_noise(key, environment), actor)
+def checked_world(mdp: Any) -> World:
+    if not isinstance(mdp, World):
+        hint = " Pass its .mdp." if hasattr(mdp, "mdp") else ""
+        if isinstance(mdp, str) or hasattr(mdp, "unwrapped"):
+            hint = " For Gymnasium, pass envs.from_gymnasium(env).mdp."
+        raise ValueError(f"mdp must be an MDP or a simulator, not {type(mdp).__name__}.{hint}")
+    return mdp
 
 
 def rollout(
-    key: PRNGKeyArray, mdp: Environment, policy: Policy, *, episodes: int | None = None
+    key: PRNGKeyArray, mdp: World, policy: Policy, *, episodes: int | None = None
 ) -> Trajectory:
     """Run a policy once, or `episodes` times along a leading axis."""
-    checked_environment(mdp)
+    checked_world(mdp)
     if episodes is not None:
         episodes = checks.count("episodes", episodes)
         checks.storage(f"{episodes:,} episodes", episodes, mdp.horizon, mdp.dimension + 4)
-    return _rollout(checks.key(key), mdp, checked_policy(mdp, policy), episodes)
+    return repeat_policy(checks.key(key), mdp, checked_policy(mdp, policy), episodes)
 
 
-@kernel("episodes")
-def _rollout(
-    key: PRNGKeyArray, environment: Environment, policy: Policy, episodes: int | None
+@stage("episodes")
+def repeat_policy(
+    key: PRNGKeyArray, world: World, policy: Policy, episodes: int | None
 ) -> Trajectory:
-    run = functools.partial(follow, roller(environment), environment=environment, policy=policy)
-    return run(key) if episodes is None else jax.vmap(run)(numbered_keys(key, episodes))
+    keys = key[None] if episodes is None else numbered_keys(key, episodes)
+    ran = merged(world.run(keys[:, None], take(policy, None)))
+    return take(ran, 0) if episodes is None else ran
+
+
+def run_policies(
+    keys: Key[Array, "R"], world: World, model: Model, policies: Policy | OptimalFor
+) -> Trajectory:
+    """For each key, one episode of each of M policies: `[R * M]` in all, key by key."""
+    count = leading(policies)
+    checks.storage(f"{count:,} rollouts", len(keys), count, world.horizon, model.dimension + 4)
+
+    def run(inputs: tuple[Key[Array, "M R"], Any]) -> Trajectory:
+        keys, chosen = inputs
+        if isinstance(chosen, OptimalFor):
+            chosen = model.plans(chosen.theta)
+        return _transposed(world.run(keys.T, chosen))
+
+    inputs = (jax.vmap(numbered_keys, (0, None), 1)(keys, count), policies)
+    return merged(_transposed(in_chunks(run, inputs, model.batch, world.traced)))
+
+
+def _transposed(episodes: Trajectory) -> Trajectory:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes)

@@ -1,22 +1,31 @@
-"""The settings of a run."""
+"""The settings of a run, and the part of them that each stage reads."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
+from jax.tree_util import Partial
 from jaxtyping import ArrayLike
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import record, static
-from regime_jax.design.methods import METHODS
 from regime_jax.design.regime import MAX_PAIRS
 from regime_jax.exploration.explorer import MAX_EPISODES, RULES
+from regime_jax.exploration.models import PLANNERS, planner_name
+from regime_jax.feedback.pairs import Pairs
 from regime_jax.feedback.teachers import Teacher
-from regime_jax.interfaces import Chooser, Method
+from regime_jax.interfaces import Chooser, Feedback, Method, Teach
+from regime_jax.mdp.finite import MDP
+from regime_jax.pipeline.methods import METHODS
 
-ACTION_METHOD = "regime-action"
-METHOD_NAMES = (*METHODS, ACTION_METHOD)
 POLICY_CLASSES = ("all", "log-linear")
+# Exploration by default: its steps where they are dear, and the fewest and most episodes.
+EPISODES = 2000
+LANDMARK_BUDGET = (60_000, 192, 1920)
+PYTHON_BUDGET = (30_000, 300, 1000)
+
+Stage = TypeVar("Stage")
 
 # The real-valued settings, and whether each must be above 0.
 REAL_SETTINGS = {
@@ -38,9 +47,11 @@ class Config:
     None leaves a setting to the stage that uses it, or with `rule="paper"` to the theorems.
 
     Attributes:
-        method: a name, a function `(key, knowledge, pairs) -> Design | Pool`, or a `Method`.
+        method: a name, a function `(key, knowledge, pairs) -> Design | Pool`, or a `Method`. By
+            default "regime", or "adaptive" on landmarks.
         labels: N, the total over all rounds and steps.
-        episodes: K, the episodes of reward-free exploration.
+        episodes: K, the episodes of reward-free exploration. By default 2,000, and fewer on
+            landmarks or in a Python environment.
         known_dynamics: give the learner the true dynamics, and explore nothing.
         rounds: the labelling rounds of a method that adapts to labels.
         pool: the rollouts in each round of a method that picks among realised trajectories.
@@ -57,13 +68,14 @@ class Config:
         temperature: of the final policy. Above 0 the gap is differentiable.
         planning_bonus: β_pl. If set, the log-linear class uses Algorithm 5's estimates.
         policy_radius: W, the log-linear class's bound.
-        teacher: the simulated labeller.
+        teacher: the simulated labeller: any function `(key, queries, theta) -> labels`.
         options: real-valued settings that belong to one method.
+        planner: "counts", "ridge" or "landmarks". By default, as suits the world.
     """
 
-    method: str | Chooser | Method = static(default="regime")
+    method: str | Chooser | Method | None = static(default=None)
     labels: int = static(default=200)
-    episodes: int = static(default=2000)
+    episodes: int | None = static(default=None)
     known_dynamics: bool = static(default=False)
     rounds: int | None = static(default=None)
     pool: int | None = static(default=None)
@@ -79,18 +91,24 @@ class Config:
     temperature: ArrayLike = 0.0
     planning_bonus: ArrayLike | None = None
     policy_radius: ArrayLike | None = None
-    teacher: Teacher = dataclasses.field(default_factory=Teacher)
+    teacher: Teacher | Teach = dataclasses.field(default_factory=Teacher)
     options: dict[str, ArrayLike] = dataclasses.field(default_factory=dict)
+    planner: str | None = static(default=None)
 
     def __post_init__(self) -> None:
         # JAX rebuilds a pytree around gradients and placeholders, so leaves wait for `checked`.
-        if not isinstance(self.method, Method) and not callable(self.method):
-            checks.choice("method", self.method, METHOD_NAMES)
+        if not isinstance(self.method, Method | None) and not callable(self.method):
+            checks.choice("method", self.method, METHODS)
+        if self.planner is not None:
+            checks.choice("planner", self.planner, PLANNERS)
+        if callable(self.teacher) and jax.tree_util.all_leaves([self.teacher]):
+            # A function is no array, so it becomes part of the structure.
+            object.__setattr__(self, "teacher", Partial(self.teacher))
         checks.choice("rule", self.rule, RULES)
         checks.count("labels", self.labels, most=MAX_PAIRS)
-        checks.count(
-            "episodes", self.episodes, least=0 if self.known_dynamics else 1, most=MAX_EPISODES
-        )
+        if self.episodes is not None:
+            least = 0 if self.known_dynamics else 1
+            checks.count("episodes", self.episodes, least=least, most=MAX_EPISODES)
         for name, least in (("rounds", 1), ("pool", 2)):
             if getattr(self, name) is not None:
                 checks.count(name, getattr(self, name), least=least, most=MAX_PAIRS)
@@ -100,7 +118,7 @@ class Config:
             raise ValueError(f"explorer must be a function, not {self.explorer!r}")
         if self.policy_class is not None:
             checks.choice("policy_class", self.policy_class, POLICY_CLASSES)
-        if self.policy_class == "log-linear" and self.method != "regime":
+        if self.policy_class == "log-linear" and self.method not in ("regime", None):
             raise ValueError('policy_class="log-linear" works only with method="regime"')
 
     @classmethod
@@ -118,38 +136,134 @@ class Config:
 
     def checked(self) -> "Config":
         """The same settings, with every leaf checked and made a float array."""
-        if not isinstance(self.teacher, Teacher):
-            raise ValueError(f"teacher must be a Teacher, not {type(self.teacher).__name__}")
+        if not callable(self.teacher):
+            raise ValueError(
+                f"teacher must be a function (key, queries, theta), not {type(self.teacher).__name__}"
+            )
         leaves = {
             name: checks.scalar(name, getattr(self, name), positive=positive)
             for name, positive in REAL_SETTINGS.items()
             if getattr(self, name) is not None
         }
-        if isinstance(self.method, str):
+        if isinstance(self.method, str | None):
             known = {name for method in METHODS.values() for name, _ in method.options}
             for name in self.options:
                 checks.choice("option", name, sorted(known))
         options = {name: checks.finite(name, value) for name, value in self.options.items()}
-        return self.replace(**leaves, teacher=self.teacher.checked(), options=options)
+        teacher = self.teacher.checked() if isinstance(self.teacher, Teacher) else self.teacher
+        return self.replace(**leaves, teacher=teacher, options=options)
+
+    def settled(self, world: Any) -> "Config":
+        """The checked settings, with those that depend on the world filled in."""
+        tuned = self.bonus is not None or self.exploration_ridge is not None
+        paper = self.rule == "paper"
+        if self.known_dynamics and (
+            world.exact is None or (world.continuous and not world.exact.linear)
+        ):
+            raise ValueError(
+                "known_dynamics needs a table, or a simulator with an exact linear model"
+            )
+        needs_tables = bool(self.per_step) or self.policy_class == "log-linear"
+        planner = planner_name(world, self.planner, prefer_ridge=tuned or paper or needs_tables)
+        method = self.method or ("adaptive" if planner == "landmarks" else "regime")
+        episodes = EPISODES
+        if planner == "landmarks" or not world.traced:
+            budget = LANDMARK_BUDGET if planner == "landmarks" else PYTHON_BUDGET
+            episodes = episodes_within(budget, world.horizon)
+        # Whether Algorithm 2 applies depends on the model too, so None leaves that open.
+        second = paper and method == "regime" and not self.known_dynamics
+        settled = self.checked().replace(
+            method=method,
+            planner=planner,
+            episodes=episodes if self.episodes is None else self.episodes,
+            per_step=bool(self.per_step),
+            policy_class=self.policy_class or (None if second else "all"),
+        )
+        if not settled.feedback.rewarded and not isinstance(world, MDP):
+            raise ValueError("action comparisons need a finite MDP, and this world is not one")
+        return settled
+
+    def stage(self, kind: type[Stage]) -> Stage:
+        """The settings that one stage reads, from a settled config."""
+        fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+        return kind(**{field.name: getattr(self, field.name) for field in fields})
+
+    @property
+    def feedback(self) -> Feedback:
+        return _method(self.method).feedback or Pairs()
+
+
+def episodes_within(budget: tuple[int, int, int], horizon: int) -> int:
+    """The episodes that take a number of steps, held between the fewest and the most."""
+    steps, fewest, most = budget
+    return min(max(steps // horizon, fewest), most)
+
+
+def _method(method: Any) -> Method:
+    if isinstance(method, str):
+        return METHODS[method]
+    return method if isinstance(method, Method) else Method(method)
+
+
+# A stage is given only its own record, so sweeps can share it between cells that agree in that.
+
+
+@record
+class Exploring:
+    episodes: int = static()
+    known_dynamics: bool = static()
+    rule: str = static()
+    explorer: Callable[..., Any] | None = static()
+    planner: str = static()
+    bonus: Any
+    exploration_ridge: Any
+
+
+@record
+class Constrained:
+    """What the paper's policy class and constants depend on. Two stages read it."""
+
+    known_dynamics: bool = static()
+    rule: str = static()
+    policy_class: str | None = static()
+    feedback: Feedback = static()
+    radius: Any
+    policy_radius: Any
+    planning_bonus: Any
+
+
+@record
+class Asking(Constrained):
+    method: str | Chooser | Method = static()
+    labels: int = static()
+    rounds: int | None = static()
+    pool: int | None = static()
+    per_step: bool = static()
+    design_ridge: Any
+    options: dict[str, ArrayLike]
 
     @property
     def chooser(self) -> Method:
-        if isinstance(self.method, str):
-            return METHODS[self.method]
-        return self.method if isinstance(self.method, Method) else Method(self.method)
+        return _method(self.method)
 
     @property
     def nested(self) -> bool:
         """Whether a smaller label budget asks a prefix of the same questions."""
-        return self.method == ACTION_METHOD or (self.chooser.nested and self.chooser.single_round)
+        return self.chooser.nested and self.chooser.single_round
 
     @property
     def schedule(self) -> tuple[int, int]:
         """The labelling rounds, and the pairs in each. The last round may use only some."""
-        if self.method == ACTION_METHOD or self.chooser.single_round:
+        if self.chooser.single_round:
             return 1, self.labels
         size = self.chooser.round_size
         if self.rounds is not None or size is None:
             size = -(-self.labels // (self.rounds or self.chooser.rounds))
         size = min(size, self.labels)
         return -(-self.labels // size), size
+
+
+@record
+class Fitting(Constrained):
+    ridge: Any
+    temperature: Any

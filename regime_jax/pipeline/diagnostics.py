@@ -4,15 +4,20 @@ One rollout differs from its expectation by noise, which says nothing about the 
 therefore estimate only the systematic part of the error, as a share of the features' spread.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from regime_jax._core.linalg import safe_divide, safe_sqrt
-from regime_jax._core.tracing import record
+from regime_jax._core.tracing import leading, record, take
+from regime_jax.feedback.pairs import Policies, predicted_features
+from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.rollouts import Trajectory
 
+CHECKED_ROLLOUTS = 256
 LEAST_ROLLOUTS = 8
 # Errors above these are suspect, if noise cannot explain them. A sound model's errors in single
 # steps are the larger, because over an episode they average out.
@@ -26,44 +31,87 @@ Verdict = tuple[Float[Array, ""], Bool[Array, ""]]
 
 @record
 class Forecast:
-    """Some rollouts' features, as the model foresaw them before they ran and as they were."""
+    """The latest rollouts' features, as the model foresaw them before they ran and as they were.
 
-    predicted: Float[Array, "M d"]
-    realised: Float[Array, "M d"]
-    episodes: Trajectory | None = None
+    `count` rollouts have been added in all. Rows that are still empty are inactive.
+    """
+
+    predicted: Float[Array, "room d"]
+    realised: Float[Array, "room d"]
+    episodes: Trajectory
+    count: Int[Array, ""]
+
+    @staticmethod
+    def empty(room: int, model: Any) -> "Forecast":
+        features, steps = jnp.zeros((room, model.dimension)), (room, model.horizon)
+        states, actions = (
+            jnp.zeros((room, model.horizon + 1), jnp.int32),
+            jnp.zeros(steps, jnp.int32),
+        )
+        episodes = Trajectory(states, actions, jnp.zeros((room, 0)), jnp.zeros(steps, bool))
+        return Forecast(features, features, episodes, jnp.zeros((), jnp.int32))
+
+    @property
+    def room(self) -> int:
+        return len(self.predicted)
+
+    def added(self, predicted: Array, realised: Array, episodes: Trajectory | None) -> "Forecast":
+        """Add the rows for the first few of the episodes, in the place of the oldest."""
+        if episodes is None or not len(predicted):
+            return self
+        size = min(len(predicted), self.room)
+        steps = dataclasses.replace(episodes, features=episodes.totals()[:, :0])
+        rows = jax.tree.map(
+            lambda old, new: old.at[(self.count + jnp.arange(size)) % self.room].set(new[:size]),
+            (self.predicted, self.realised, self.episodes),
+            jax.lax.stop_gradient((predicted, realised, steps)),
+        )
+        return Forecast(*rows, self.count + size)
+
+    def with_policies(self, model: Any, policies: Policies, episodes: Trajectory) -> "Forecast":
+        """Add the episodes that begin with one of each of these policies."""
+        count = min(self.room, leading(policies))
+        predicted = predicted_features(model, policies, count=count).sum(1)
+        return self.added(predicted, episodes.totals()[:count], episodes)
+
+    def prefix(self, questions: int, each: Array) -> "Forecast":
+        """The rows of the first questions, which have `each` (one or two) rollouts."""
+        rows = take((self.predicted, self.realised, self.episodes), slice(2 * questions))
+        return Forecast(*rows, jnp.minimum(self.count, questions * each))
 
 
-def model_error(model: MDP, forecast: Forecast) -> Verdict:
+def model_error(model: Any, forecast: Forecast | None) -> Verdict:
     """The larger of the two checks' errors, and whether either finds the model wrong."""
-    if len(forecast.predicted) < LEAST_ROLLOUTS:
+    if forecast is None:
         return jnp.zeros(()), jnp.zeros((), bool)
     model, forecast = jax.lax.stop_gradient((model, forecast))
-    scale = model.feature_scale()
-    error, suspect = _totals(forecast.predicted / scale, forecast.realised / scale)
-    if forecast.episodes is None or not _on_states_of(model, forecast.episodes):
-        return error, suspect
-    stepwise, suspect_steps = _steps(model, forecast.episodes, scale)
-    return jnp.maximum(error, stepwise), suspect | suspect_steps
+    scale, used = model.feature_scale(), (jnp.arange(forecast.room) < forecast.count)[:, None]
+    error, suspect = _totals(forecast.predicted / scale, forecast.realised / scale, used)
+    stepwise, suspect_steps = _steps(model, forecast.episodes, scale, used[:, 0])
+    enough = used.sum() >= LEAST_ROLLOUTS
+    return jnp.where(enough, jnp.maximum(error, stepwise), 0), enough & (suspect | suspect_steps)
 
 
-def _on_states_of(model: MDP, episodes: Trajectory) -> bool:
-    return not model.sampled and getattr(episodes.states, "dtype", None) == jnp.int32
-
-
-def _totals(predicted: Float[Array, "M d"], realised: Float[Array, "M d"]) -> Verdict:
+def _totals(
+    predicted: Float[Array, "M d"], realised: Float[Array, "M d"], used: Bool[Array, "M 1"]
+) -> Verdict:
     """What a line through the predictions explains of the residuals, beyond what chance would."""
-    rollouts = len(predicted)
-    residuals, centred = realised - predicted, predicted - predicted.mean(0)
+    rollouts = used.sum()
+    residuals = used * (realised - predicted)
+    centred = used * (predicted - predicted.mean(0, where=used))
     direction = safe_divide(centred, safe_sqrt(jnp.sum(centred**2, 0)))
-    line = residuals.mean(0) + direction * jnp.sum(direction * residuals, 0)
+    line = used * residuals.mean(0, where=used) + direction * jnp.sum(direction * residuals, 0)
     explained = jnp.sum(line**2)
     chance = jnp.sum((residuals - line) ** 2 * (1 / rollouts + direction**2))
-    spread = rollouts * (jnp.maximum(realised.var(0), predicted.var(0)).sum() + LEAST_SPREAD)
+    variances = jnp.maximum(realised.var(0, where=used), predicted.var(0, where=used))
+    spread = rollouts * (variances.sum() + LEAST_SPREAD)
     error = safe_sqrt((explained - chance) / spread)
     return error, (error > SUSPECT_TOTALS) & (explained > 4 * chance)
 
 
-def _steps(model: MDP, episodes: Trajectory, scale: Float[Array, "d"]) -> Verdict:
+def _steps(
+    model: MDP, episodes: Trajectory, scale: Float[Array, "d"], used: Bool[Array, "M"]
+) -> Verdict:
     """How alike the errors in the next state's features are, in episodes that took the same step.
 
     This catches what the totals cannot: a model in which actions seem not to matter proposes only
@@ -76,13 +124,14 @@ def _steps(model: MDP, episodes: Trajectory, scale: Float[Array, "d"]) -> Verdic
         action, state = episodes.actions[:, step], episodes.states[:, step]
         expected = jax.vmap(lambda values: model.backup(step, values)[action, state])(features)
         realised = features[:, episodes.states[:, step + 1]]
-        same = (action[:, None] == action) & (state[:, None] == state)
+        same = (action[:, None] == action) & (state[:, None] == state) & used[:, None] & used
         same = (same & ~jnp.eye(len(same), dtype=bool) & episodes.active[:, step]).astype(
             scale.dtype
         )
         residuals = realised - expected
         products = safe_divide(same, same.sum(1, keepdims=True)) * (residuals.T @ residuals)
-        spread = jnp.maximum(realised.var(1), jnp.mean(residuals**2, 1)).sum() + LEAST_SPREAD
+        variances = jnp.maximum(realised.var(1, where=used), jnp.mean(residuals**2, 1, where=used))
+        spread = variances.sum() + LEAST_SPREAD
         return jnp.stack([products.sum(), 2 * jnp.sum(products**2), same.max(1).sum() * spread])
 
     shared, variance, spread = jax.lax.map(one, jnp.arange(model.horizon)).sum(0)

@@ -7,26 +7,24 @@ from jaxtyping import Array, ArrayLike, Float
 from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
 from regime_jax._core.tracing import kernel, take
-from regime_jax.feedback.pairs import Queries, predicted_features, unpaired
-from regime_jax.interfaces import Design, OptimalFor
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import Policy, checked_policy
-from regime_jax.mdp.rollouts import Trajectory
-from regime_jax.mdp.simulator import Environment, finite_form
+from regime_jax.feedback.pairs import predicted_features, unpaired
+from regime_jax.interfaces import Design, Model, OptimalFor, Policy, Queries, Trajectory, World
+from regime_jax.mdp.finite import MDP, finite_form
+from regime_jax.mdp.policies import checked_policy
 from regime_jax.pipeline.task import Task
-from regime_jax.planning.exact import optimal_policy, value
+from regime_jax.planning.exact import value
 from regime_jax.reward import fit_reward
 
 
 def information(
-    model: Environment, policies: Policy, *, ridge: ArrayLike = 1.0, per_step: bool = False
+    model: Model | World, policies: Policy, *, ridge: ArrayLike = 1.0, per_step: bool = False
 ) -> Float[Array, ""]:
     """log det(λI + Σ xxᵀ), where each x is a pair of policies' expected feature difference.
 
     The arrays of `policies` have the leading axes `[N, 2]`. It is differentiable in them.
     """
     model = finite_form(model)
-    flat, _ = unpaired(
+    flat = unpaired(
         Design(jax.tree.map(lambda leaf: checks.finite("policies", leaf), policies), model)
     )
     checked_policy(model, take(flat, 0))  # type: ignore[arg-type]
@@ -85,7 +83,7 @@ def _learned_value(
     differences = _described(learner, queries.second) - _described(learner, queries.first)
     differences = differences if theta.ndim == 2 else differences.sum(1)
     fit = fit_reward(differences, jax.nn.sigmoid(advantage), ridge=ridge)
-    return value(truth, theta, optimal_policy(learner, fit.theta, temperature))
+    return value(truth, theta, learner.plan(fit.theta, temperature))
 
 
 def _described(learner: MDP, trajectories: Trajectory) -> Float[Array, "N H k"]:

@@ -1,31 +1,37 @@
 """The settings that the theorems give, where a run leaves them open."""
 
+import dataclasses
+from typing import Any, TypeVar
+
+from jaxtyping import Array
+
 from regime_jax import theory
 from regime_jax.exploration.explorer import paper_bonus
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import basis_size
-from regime_jax.pipeline.config import ACTION_METHOD, Config
+from regime_jax.pipeline.config import Asking, Constrained
+from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.planning.optimistic import feature_bound
+
+Settings = TypeVar("Settings", bound=Constrained)
 
 # The ε at which Proposition 2's W and Theorem 4's cover are taken.
 ACCURACY = 0.1
 
 
-def with_constants(config: Config, model: MDP) -> Config:
-    """Fill in the policy class and its radius, and with `rule="paper"` also λ and β_pl."""
-    paper = config.rule == "paper"
-    bound = feature_bound(model.feature_table)
-    if paper and config.design_ridge is None:
-        horizon = 1 if config.method == ACTION_METHOD else model.horizon
-        config = config.replace(
-            design_ridge=theory.design_ridge(horizon=horizon, feature_bound=bound)
-        )
-    if config.policy_class is None:
-        second = paper and model.linear and config.method == "regime" and not config.known_dynamics
-        config = config.replace(policy_class="log-linear" if second else "all")
-    if config.policy_class == "all":
-        return config
-    sizes = {"dimension": basis_size(model), "horizon": model.horizon}
+def design_ridge(settings: Asking, model: Any) -> Array | None:
+    """The design's λ: the given one, or with `rule="paper"` the theorems'."""
+    if settings.rule != "paper" or settings.design_ridge is not None:
+        return settings.design_ridge
+    horizon = model.horizon if settings.feedback.rewarded else 1
+    return theory.design_ridge(horizon=horizon, feature_bound=feature_bound(model.feature_table))
+
+
+def with_constants(config: Settings, dynamics: Dynamics) -> Settings:
+    """Fill in the policy class and its radius, and with `rule="paper"` also β_pl."""
+    model: Any = dynamics.model
+    if config.policy_class == "all" or (config.policy_class is None and not model.linear):
+        return dataclasses.replace(config, policy_class="all")
+    paper, bound = config.rule == "paper", feature_bound(model.feature_table)
+    sizes = {"dimension": model.basis_size, "horizon": model.horizon}
     theta_bound = 1 if config.radius is None else config.radius
     radius = config.policy_radius
     if radius is None:
@@ -39,11 +45,13 @@ def with_constants(config: Config, model: MDP) -> Config:
             **sizes,
             feature_bound=bound,
             theta_bound=theta_bound,
-            episodes=config.episodes,
+            episodes=dynamics.explored,
             accuracy=ACCURACY,
         )
         covering = theory.log_covering_number(
             **sizes, radius=radius, feature_bound=bound, log_resolution=resolution
         )
-        bonus = paper_bonus(model, config.episodes, covering)
-    return config.replace(policy_radius=radius, planning_bonus=bonus)
+        bonus = paper_bonus(model, dynamics.explored, covering)
+    return dataclasses.replace(
+        config, policy_class="log-linear", policy_radius=radius, planning_bonus=bonus
+    )

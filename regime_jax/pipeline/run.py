@@ -1,32 +1,29 @@
-"""`run`: the learner, a simulated teacher, and the score. Only this file holds the true reward."""
+"""`run`: a learner, a simulated teacher, and the score. Only this file holds the true reward."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import kernel, record
-from regime_jax.feedback import actions
-from regime_jax.feedback.pairs import runnable_plan
-from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import Policy, uniform_policy
-from regime_jax.mdp.rollouts import rollout
-from regime_jax.mdp.simulator import Environment, Simulator, finite_form
-from regime_jax.pipeline.config import ACTION_METHOD, Config
-from regime_jax.pipeline.diagnostics import Forecast, model_error
-from regime_jax.pipeline.learner import Belief, Evidence, gather, learn_dynamics
-from regime_jax.pipeline.paper import with_constants
+from regime_jax._core.progress import report
+from regime_jax._core.tracing import kernel, record, static
+from regime_jax.feedback.teachers import Teacher
+from regime_jax.interfaces import Policy, Teach, World
+from regime_jax.mdp.generic import GenericFeatures
+from regime_jax.mdp.policies import uniform_policy
+from regime_jax.mdp.rollouts import repeat_policy
+from regime_jax.pipeline.config import Asking, Config, Exploring, Fitting
+from regime_jax.pipeline.dynamics import Dynamics
+from regime_jax.pipeline.learner import Learner, Outcome, State, conclude, explore_stage, round_keys
 from regime_jax.pipeline.task import Task
+from regime_jax.pipeline.trials import Estimate, scoring_episodes
 from regime_jax.planning.exact import normalised_gap, reference_values, value
-from regime_jax.planning.log_linear import plan_log_linear
-from regime_jax.reward import Fit, fit_reward
-
-# The episodes over which a simulator with no exact model is scored.
-SCORING_EPISODES = 4096
+from regime_jax.worlds.rewards import RewardLog, checked_reward, step_rewards
 
 
 @record
@@ -36,22 +33,26 @@ class Result:
     Attributes:
         policy: the final policy.
         theta: the learned reward; for "regime-action", the advantage weights ξ.
-        gap: (V* − V^π) / (V* − V^uniform). For a simulator with no exact model, the values are
-            averages over rollouts, and V* is that of planning the true reward on the learned model.
-            It is NaN if the run failed, or if that plan does no better than random actions.
-        value: V^π, the policy's true expected return.
-        optimal_value: V*.
+        gap: (V* − V^π) / (V* − V^uniform). It is NaN if V* is not known, or if the run failed.
+        value: V^π, the policy's true expected return: exact where there is a table, and otherwise
+            a mean over fresh episodes. It is NaN if the run failed.
+        optimal_value: V*, or NaN.
         labels_used: the questions asked, skipped ones included.
         episodes_used: every episode that the learner ran, for exploration and for comparisons.
         rounds: the labelling rounds.
         converged: the reward fit converged.
         separated: some feature decides every comparison that it appears in.
         rank: the rank of the comparisons.
-        model_error: the systematic error of the model's predicted features against the realised
-            ones, as a share of their spread. 0 where nothing was predicted.
+        model_error: where the model is an approximation, the share of its promised gain that the
+            policy did not deliver. On a table, the systematic error of its predicted features.
         model_suspect: that error is large and not noise, so the model is wrong.
         differences: the comparisons that were asked.
         labels: their labels.
+        value_error: the standard error of `value`.
+        random_value: V^uniform, found as `value` is.
+        steps_used: the steps of `episodes_used`.
+        generic: the features that `theta` weighs, if the world has none of its own.
+        rewarded: `theta` is a reward, and not advantages.
     """
 
     policy: Policy
@@ -69,108 +70,156 @@ class Result:
     model_suspect: Bool[Array, ""]
     differences: Float[Array, "N *H d"]
     labels: Float[Array, "N"]
+    value_error: Float[Array, ""] | None = None
+    random_value: Float[Array, ""] | None = None
+    steps_used: Int[Array, ""] | None = None
+    generic: GenericFeatures | None = None
+    rewarded: bool = static(default=True)
+
+    def numbers(self) -> dict[str, Array]:
+        """The fields that are single numbers."""
+        return {name: x for name, x in vars(self).items() if getattr(x, "ndim", None) == 0}
 
 
 def run(key: PRNGKeyArray, task: Task, config: Config | None = None) -> Result:
     """Explore, choose comparisons, have the teacher label them, fit a reward, plan, and score.
 
-    A pure function: `jit` it, and `vmap` it over keys, tasks or a config's real-valued settings.
+    A pure function. Unless the task is a Python environment, `jit` it, and `vmap` it over keys,
+    tasks or a config's real-valued settings.
     """
     task, config = prepare(task, Config() if config is None else config)
-    return _run_budgets(checks.key(key), task, config, (config.labels,))[0]
+    return _dispatch(checks.key(key), task, config, (config.labels,))[0]
 
 
 def run_budgets(
     key: PRNGKeyArray, task: Task, config: Config, budgets: Sequence[int]
 ) -> list[Result]:
     """`run` at each label budget, sharing one exploration and, if it is nested, one design."""
+    task, config = prepare(task, config)
     sizes = tuple(config.replace(labels=labels).labels for labels in budgets)
     checks.count("the number of budgets", len(sizes))
-    return _run_budgets(checks.key(key), *prepare(task, config), sizes)
+    return _dispatch(checks.key(key), task, config, sizes)
 
 
 def prepare(task: Task, config: Config) -> tuple[Task, Config]:
-    """Check both, and settle the shape of the reward to be learned."""
-    if not isinstance(task, Task) or not isinstance(task.mdp, Environment):
-        raise ValueError(f"task must be a Task(mdp, theta), not {type(task).__name__}")
+    """Check both, and settle what the config leaves to the task."""
+    task = checked_task(task)
     if not isinstance(config, Config):
         raise ValueError(f"config must be a Config, not {type(config).__name__}")
-    theta = checks.theta(task.theta, task.mdp.horizon, task.mdp.dimension)
-    if isinstance(task.mdp, Simulator):
-        if config.method == ACTION_METHOD:
-            raise ValueError(f"{ACTION_METHOD} needs a finite MDP, not a simulator")
-        if config.known_dynamics and (task.mdp.exact is None or not task.mdp.exact.linear):
-            raise ValueError("on a simulator, known_dynamics needs an exact model that is linear")
-    per_step = theta.ndim == 2 if config.per_step is None else config.per_step
-    return dataclasses.replace(task, theta=theta), config.checked().replace(per_step=per_step)
+    if config.per_step is None:
+        config = config.replace(per_step=not callable(task.theta) and task.theta.ndim == 2)
+    return task, config.settled(task.mdp)
 
 
-@kernel("budgets")
-def _run_budgets(
+def checked_task(task: Task) -> Task:
+    if not isinstance(task, Task) or not isinstance(task.mdp, World):
+        raise ValueError(f"task must be a Task(mdp, theta), not {type(task).__name__}")
+    world, theta = task.mdp, checked_reward(task.theta, task.mdp.horizon, task.mdp.dimension)
+    if isinstance(theta, RewardLog):
+        # A log for this run alone, so that many runs of one task do not fill the memory.
+        world, theta = RewardLog.beside(world)  # type: ignore[arg-type]
+    best = task.optimal_value
+    if best is not None:
+        checks.shape(
+            "optimal_value", best := checks.finite("optimal_value", best), {"a number": ()}
+        )
+    return dataclasses.replace(task, mdp=world, theta=theta, optimal_value=best)
+
+
+def _dispatch(
     key: PRNGKeyArray, task: Task, config: Config, budgets: tuple[int, ...]
 ) -> list[Result]:
-    belief = explore_stage(key, task.mdp, config)
-    configs = [config.replace(labels=labels) for labels in budgets]
-    if config.nested:
-        most = label_stage(key, task, belief, config.replace(labels=max(budgets)))
-        gathered = [most.prefix(labels) for labels in budgets]
+    """Compile the whole run, unless a Python environment or the user's teacher needs real values."""
+    plain = not checks.is_traced((key, task, config, jnp.zeros(())))
+    if task.mdp.traced and (isinstance(config.teacher, Teacher) or not plain):
+        return _compiled_budgets(key, task, config, budgets, True)
+    return _run_budgets(key, task, config, budgets, False)
+
+
+def _run_budgets(
+    key: PRNGKeyArray, task: Task, config: Config, budgets: tuple[int, ...], traced: bool
+) -> list[Result]:
+    dynamics = explore_stage(key, task.mdp, config.stage(Exploring))
+
+    def labelled(labels: int) -> State:
+        asking = config.replace(labels=labels).stage(Asking)
+        return label_stage(key, task, dynamics, asking, config.teacher, traced)
+
+    if config.stage(Asking).nested:
+        states = list(map(labelled(max(budgets)).prefix, budgets))
     else:
-        gathered = [label_stage(key, task, belief, each) for each in configs]
-    return [finish_stage(key, task, *pair) for pair in zip(gathered, configs, strict=True)]
+        states = list(map(labelled, budgets))
+    return [finish_stage(key, task, state, config.stage(Fitting)) for state in states]
 
 
-@kernel()
-def explore_stage(key: PRNGKeyArray, environment: Environment, config: Config) -> Belief:
-    return learn_dynamics(jax.random.fold_in(key, 0), environment, config)
+_compiled_budgets = kernel("budgets", "traced")(_run_budgets)
 
 
-@kernel()
-def label_stage(key: PRNGKeyArray, task: Task, belief: Belief, config: Config) -> Evidence:
-    key, config = jax.random.fold_in(key, 1), with_constants(config, belief.model)
-    if config.method != ACTION_METHOD:
-        ask = functools.partial(config.teacher, theta=task.theta)
-        return gather(key, task.mdp, belief, ask, config)
-    keys, model = jax.random.split(key, 3), belief.model
-    design = actions.select_action_pairs(
-        keys[0], model, pairs=config.labels, ridge=config.design_ridge
-    )
-    assert isinstance(task.mdp, MDP)
-    queries = actions.collect_actions(keys[1], task.mdp, design)
-    labels = actions.advantage_teacher(
-        keys[2], queries, task.mdp, task.theta, teacher=config.teacher
-    )
-    checked = slice(0 if config.known_dynamics else None)
-    forecast = Forecast(design.differences[checked], queries.differences[checked])
-    return Evidence(model, queries.differences, labels, forecast, config.labels)
+def label_stage(
+    key: PRNGKeyArray, task: Task, dynamics: Dynamics, asking: Asking, teacher: Teach, traced: bool
+) -> State:
+    """Drive a learner through its rounds, with the teacher's answers."""
+    learner = Learner.asking_only(task.mdp, asking)
+    state, (rounds, size) = learner.start(key, dynamics), asking.schedule
+    key = jax.random.fold_in(key, 1)
+
+    def one_round(state: State, pairs: int) -> State:
+        for_teacher = round_keys(key, state.rounds)[2]
+        state, queries = learner.ask_round(key, state, pairs, opening=rounds == 1)
+        labels = asking.feedback.simulate(teacher, for_teacher, queries, task.mdp, task.theta)
+        return learner.tell(state, queries, labels)
+
+    if traced and rounds > 1:
+        state = jax.lax.scan(lambda state, _: (one_round(state, size), None), state, length=rounds)[
+            0
+        ]
+    else:
+        for done in range(0, asking.labels, size):
+            report(task.mdp, "Asking the simulated teacher", done, asking.labels, "labels")
+            # A round's questions are whole where that keeps them those of a compiled run.
+            state = one_round(state, size if task.mdp.traced else min(size, asking.labels - done))
+    return dataclasses.replace(state, answers=state.answers.resized(asking.labels))
 
 
-@kernel()
-def finish_stage(key: PRNGKeyArray, task: Task, evidence: Evidence, config: Config) -> Result:
-    model = evidence.model
-    fit, policy = _fit_and_plan(task.mdp, evidence, with_constants(config, model))
-    best, uniform, achieved = _score(jax.random.fold_in(key, 2), task, model, policy)
-    error, suspect = model_error(model, evidence.forecast)
+def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) -> Result:
+    """Fit, plan, and score the policy under the true reward."""
+    outcome = conclude(jax.random.fold_in(key, 3), task.mdp, state, fitting)
+    best, uniform, achieved = _score(jax.random.fold_in(key, 2), task, outcome.policy)
+    return _result(outcome, state, best, uniform, achieved, fitting.feedback.rewarded)
+
+
+@kernel("rewarded")
+def _result(
+    outcome: Outcome, state: State, best: Array, uniform: Array, achieved: Estimate, rewarded: bool
+) -> Result:
+    model: Any = outcome.model
+    sound_model = _finite(model.probabilities if model.costly else model.dynamics)
     # NaN weights still pick actions, so the values alone would hide a failure.
-    sound = jnp.isfinite(best) & _finite((fit.theta, policy))
-    gap = jnp.where(sound, normalised_gap(best, uniform, achieved), jnp.nan)
+    sound = _finite((outcome.theta, outcome.policy, uniform, achieved))
+    gap = jnp.where(
+        sound & jnp.isfinite(best), normalised_gap(best, uniform, achieved.mean), jnp.nan
+    )
     return Result(
-        policy=policy,
-        theta=fit.theta,
+        policy=outcome.policy,
+        theta=outcome.theta,
         gap=gap,
-        value=achieved,
+        value=jnp.where(sound, achieved.mean, jnp.nan),
         optimal_value=best,
-        labels_used=jnp.asarray(config.labels),
-        episodes_used=jnp.asarray(
-            evidence.rollouts + (0 if config.known_dynamics else config.episodes)
-        ),
-        rounds=jnp.asarray(config.schedule[0]),
-        converged=fit.converged.all(),
-        separated=fit.separated.any(),
-        rank=fit.rank.sum(),
-        model_error=error,
-        model_suspect=suspect | ~(jnp.isfinite(best) & _finite(model.dynamics)),
-        differences=evidence.differences,
-        labels=evidence.labels,
+        labels_used=state.answers.asked,
+        episodes_used=outcome.episodes_used,
+        rounds=state.rounds,
+        converged=outcome.fit.converged.all(),
+        separated=outcome.fit.separated.any(),
+        rank=outcome.fit.rank.sum(),
+        model_error=outcome.model_error,
+        model_suspect=outcome.model_suspect | ~(sound_model & jnp.isfinite(uniform)),
+        differences=state.answers.differences,
+        labels=state.answers.labels,
+        value_error=achieved.error,
+        random_value=uniform,
+        steps_used=outcome.steps_used,
+        generic=model.generic if model.costly else None,
+        rewarded=rewarded,
     )
 
 
@@ -178,34 +227,19 @@ def _finite(tree: object) -> Bool[Array, ""]:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-def _fit_and_plan(
-    environment: Environment, evidence: Evidence, config: Config
-) -> tuple[Fit, Policy]:
-    model, temperature = evidence.model, jnp.asarray(config.temperature)
-    data = evidence.differences, evidence.labels
-    if config.method == ACTION_METHOD:
-        fit = actions.fit_advantages(*data, model, ridge=config.ridge, radius=config.radius)
-        return fit, actions.advantage_policy(model, fit.theta, temperature)
-    fit = fit_reward(*data, scale=model.feature_scale(), ridge=config.ridge, radius=config.radius)
-    if config.policy_class == "all":
-        return fit, runnable_plan(environment, model, fit.theta, temperature)
-    assert config.policy_radius is not None
-    return fit, plan_log_linear(
-        model, fit.theta, radius=config.policy_radius, bonus=config.planning_bonus
-    )
+def _score(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Array, Array, Estimate]:
+    """V*, V^uniform and V^π: exact where a table can score them, and otherwise from episodes."""
+    world, theta = task.mdp, task.theta
+    best = jnp.asarray(np.nan if task.optimal_value is None else task.optimal_value, float)
+    if world.exact is not None and not callable(theta):
+        computed, uniform = reference_values(world.exact, theta)
+        best = computed if task.optimal_value is None else best
+        if hasattr(policy, "table"):
+            return best, uniform, Estimate(value(world.exact, theta, policy), jnp.zeros((), float))
 
+    def average(policy: Policy, done: int) -> Estimate:
+        report(world, "Scoring on fresh episodes", done, 2, "policies")
+        episodes = repeat_policy(key, world, policy, scoring_episodes(world))
+        return Estimate.of(step_rewards(theta, episodes).sum(1))
 
-def _score(key: PRNGKeyArray, task: Task, model: MDP, policy: Policy) -> tuple[Array, Array, Array]:
-    """V*, V^uniform and V^π."""
-    if not isinstance(task.mdp, Simulator) or task.mdp.exact is not None:
-        truth = finite_form(task.mdp)
-        return *reference_values(truth, task.theta), value(truth, task.theta, policy)
-
-    def average(policy: Policy) -> Array:
-        features = rollout(key, task.mdp, policy, episodes=SCORING_EPISODES).features
-        return jnp.sum(features.mean(0) * task.theta)
-
-    informed, achieved = average(runnable_plan(task.mdp, model, task.theta)), average(policy)
-    best, uniform = jnp.maximum(informed, achieved), average(uniform_policy(task.mdp))
-    # A model on which the true reward does no better than chance says nothing about V*.
-    return jnp.where(best > uniform, best, jnp.nan), uniform, achieved
+    return best, average(uniform_policy(world), 0).mean, average(policy, 1)

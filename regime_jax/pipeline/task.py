@@ -1,9 +1,13 @@
 """An environment together with the reward that simulated teachers and scores use."""
 
-from jaxtyping import Array, Float, Int
+from typing import Any
+
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Int
 
 from regime_jax._core.tracing import record, static
-from regime_jax.mdp.simulator import Environment
+from regime_jax.interfaces import World
+from regime_jax.worlds.rewards import RewardFunction, RewardLog
 
 
 @record
@@ -23,11 +27,21 @@ class Grid:
 class Task:
     """An environment and its true reward, which the learner never sees.
 
-    `theta` is `[d]` for one reward at all steps, or `[H,d]` for one at each.
+    Attributes:
+        theta: weights on the features, `[d]` for one reward at all steps or `[H,d]` for one at
+            each. For a simulator it may be a function `(state, action) -> number`. That, and a
+            Gymnasium environment's own reward, are kept as a function from episodes to rewards.
+        optimal_value: V*, if you know it and it cannot be computed. Without it there is no gap.
     """
 
-    mdp: Environment
-    theta: Float[Array, "*H d"]
+    mdp: World
+    theta: Any
     feature_names: tuple[str, ...] | None = static(default=None)
     action_names: tuple[str, ...] | None = static(default=None)
     grid: Grid | None = None
+    optimal_value: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if callable(self.theta) and not isinstance(self.theta, RewardFunction | RewardLog):
+            function = self.theta if isinstance(self.theta, Partial) else Partial(self.theta)
+            object.__setattr__(self, "theta", RewardFunction(function))

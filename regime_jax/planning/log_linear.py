@@ -11,19 +11,18 @@ from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
 from regime_jax._core.linalg import safe_divide, safe_norm, within_radius
 from regime_jax._core.tracing import kernel
-from regime_jax.mdp.dynamics import at
-from regime_jax.mdp.finite import MDP, linear_scores
+from regime_jax.interfaces import Model, World
+from regime_jax.mdp.dynamics import at, linear_scores
+from regime_jax.mdp.finite import MDP, finite_form
+from regime_jax.mdp.passes import solve
 from regime_jax.mdp.policies import LogLinearPolicy
-from regime_jax.mdp.simulator import Environment, finite_form
-from regime_jax.planning.exact import policy_features
 from regime_jax.planning.optimistic import feature_bound, optimistic_value
-from regime_jax.planning.passes import solve
 
 PLANNING_STEPS = 200
 
 
 def plan_log_linear(
-    model: Environment,
+    model: Model | World,
     theta: Float[ArrayLike, "*H d"],
     *,
     radius: ArrayLike,
@@ -45,7 +44,7 @@ def _plan(model: MDP, theta: Array, radius: Array, bonus: Array | None) -> LogLi
 
     def worth(weights: Array) -> Array:
         if bonus is None:
-            return jnp.sum(policy_features(model, LogLinearPolicy(weights)) * theta)
+            return jnp.sum(model.policy_features(LogLinearPolicy(weights)) * theta)
         return optimistic_value(model, theta, LogLinearPolicy(weights), bonus=bonus)
 
     # The value is not concave: start from the uniform policy, and from the best fit to Q*.

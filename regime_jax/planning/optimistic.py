@@ -1,6 +1,7 @@
 """Algorithm 5: clipped, optimistic evaluation of a policy on a learned model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -8,11 +9,11 @@ from jaxtyping import Array, ArrayLike, Float
 from regime_jax._core import checks
 from regime_jax._core.linalg import safe_norm
 from regime_jax._core.tracing import chunked_map, kernel
-from regime_jax.mdp.dynamics import at
-from regime_jax.mdp.finite import MDP, linear_scores
-from regime_jax.mdp.policies import Policy, checked_policy, policy_table
-from regime_jax.mdp.simulator import finite_form
-from regime_jax.planning.passes import backward_pass
+from regime_jax.interfaces import Policy
+from regime_jax.mdp.dynamics import at, linear_scores
+from regime_jax.mdp.finite import MDP, finite_form
+from regime_jax.mdp.passes import backward_pass
+from regime_jax.mdp.policies import checked_policy
 
 
 def optimistic_value(
@@ -53,16 +54,16 @@ def feature_bound(table: Float[Array, "T d A S"]) -> Float[Array, ""]:
 
 
 @kernel()
-def _value(model: MDP, reward: Array, policy: Policy, bonus: Array) -> Float[Array, ""]:
+def _value(model: MDP, reward: Array, policy: Any, bonus: Array) -> Float[Array, ""]:
     table = (
         reward.swapaxes(1, 2) if reward.ndim == 3 else linear_scores(reward, model.feature_table)
     )
-    return _evaluate(model, lambda step: at(table, step), policy_table(model, policy), bonus)
+    return _evaluate(model, lambda step: at(table, step), policy.table(model), bonus)
 
 
 @kernel()
-def _features(model: MDP, policy: Policy, bonus: Array) -> Float[Array, "H d"]:
-    table, bound = policy_table(model, policy), feature_bound(model.feature_table)
+def _features(model: MDP, policy: Any, bonus: Array) -> Float[Array, "H d"]:
+    table, bound = policy.table(model), feature_bound(model.feature_table)
 
     def coordinate(index: Array) -> Array:
         when, which = jnp.divmod(index, model.dimension)

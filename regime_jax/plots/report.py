@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from regime_jax._core.tracing import kernel
-from regime_jax.mdp.finite import MDP, linear_scores
-from regime_jax.mdp.policies import Policy, policy_table
-from regime_jax.mdp.simulator import finite_form
+from regime_jax.interfaces import Policy
+from regime_jax.mdp.dynamics import linear_scores
+from regime_jax.mdp.finite import MDP, finite_form
+from regime_jax.mdp.passes import forward_pass
 from regime_jax.pipeline.run import Result
 from regime_jax.pipeline.task import Grid, Task
 from regime_jax.planning.exact import plan
-from regime_jax.planning.passes import forward_pass
 from regime_jax.plots.figures import COLOURS, GUIDE, panels, text
 
 # More weights than this are points, because their names would overlap.
@@ -116,7 +116,7 @@ def _draw_grids(
 @kernel()
 def _conduct(mdp: MDP, policy: Policy) -> tuple[Float[Array, "A S"], Float[Array, "S"]]:
     """A policy's first actions, and the share of an episode that it spends in each state."""
-    table = policy_table(mdp, policy)
+    table = policy.table(mdp)
     return table[0], forward_pass(mdp, table, lambda _, occupancy: occupancy.sum(0)).mean(0)
 
 

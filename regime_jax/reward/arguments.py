@@ -14,20 +14,28 @@ CONVENTION = (
 
 
 def comparisons(
-    differences: Any, labels: Any
+    differences: Any, answers: Any
 ) -> tuple[Float[Array, "N *shape"], Float[Array, "N"]]:
     differences = checks.finite("differences", differences)
     checks.shape("differences", differences, {"[N, d]": (None,) * 2, "[N, H, d]": (None,) * 3})
     if 0 in differences.shape[1:]:
         raise ValueError(f"differences has shape {differences.shape}, so it has no features")
+    return differences, labels(answers, differences.shape[:1])
+
+
+def labels(value: Any, shape: tuple[int, ...]) -> Float[Array, "N"]:
     try:
-        labels = checks.floats("labels", labels)
+        array = checks.floats("labels", value)
     except ValueError as error:
         raise ValueError(f"{error}; {CONVENTION}") from None
-    checks.shape("labels", labels, {"[N]": differences.shape[:1]})
+    checks.shape("labels", array, {"[N]": shape})
     rule = f"{CONVENTION}. Recode any -1: it is a tie in some data sets and a loss in others"
-    checks.require("labels", labels, lambda x: ~((x < 0) | (x > 1)), rule)
-    return differences, labels
+    checks.require("labels", array, lambda x: ~((x < 0) | (x > 1)), rule)
+    return array
+
+
+def weights(value: Any, count: int) -> Float[Array, "N"]:
+    return non_negative("weights", np.ones(count) if value is None else value, {"[N]": (count,)})
 
 
 def non_negative(name: str, value: Any, allowed: dict[str, tuple[int | None, ...]]) -> Array:

@@ -39,7 +39,12 @@ def prior(shape: tuple[int, ...], scale: ArrayLike) -> Posterior:
 
 
 def posterior(
-    differences: ArrayLike, labels: ArrayLike, *, scale: ArrayLike, start: Posterior | None = None
+    differences: ArrayLike,
+    labels: ArrayLike,
+    *,
+    scale: ArrayLike,
+    start: Posterior | None = None,
+    weights: ArrayLike | None = None,
 ) -> Posterior:
     """`fit_reward`'s default estimate, to about 1%, without its diagnostics or its gradients.
 
@@ -48,6 +53,7 @@ def posterior(
         labels: `[N]`, as for `fit_reward`.
         scale: `[d]`, each feature's natural unit.
         start: an earlier posterior. It saves iterations, and does not change the answer.
+        weights: `[N]`, how many times each row counts.
     """
     differences, labels = arguments.comparisons(differences, labels)
     shape = differences.shape[1:]
@@ -57,7 +63,7 @@ def posterior(
     if not isinstance(start, Posterior):
         raise ValueError(f"start must be a Posterior, not a {type(start).__name__}")
     checks.shape("start.theta", start.theta, {"the shape of one difference": shape})
-    return updated(differences, labels, scale, start)
+    return updated(differences, labels, arguments.weights(weights, len(labels)), scale, start)
 
 
 @kernel("shape")
@@ -76,12 +82,13 @@ def standard_prior(shape: tuple[int, ...], scale: Float[Array, "..."]) -> Poster
 def updated(
     differences: Float[Array, "N *shape"],
     labels: Float[Array, "N"],
+    weights: Float[Array, "N"],
     scale: Float[Array, "..."],
     start: Posterior,
 ) -> Posterior:
     shape = start.theta.shape
     scale = jax.lax.stop_gradient(flat_scale(scale, shape))
-    objective = objective_of(differences, labels, jnp.ones_like(labels))
+    objective = objective_of(differences, labels, weights)
     # A failed round must not spoil the later ones.
     theta = jnp.where(start.converged, start.theta.ravel(), 0)
     precision = jnp.where(start.converged, start.precision, 1)

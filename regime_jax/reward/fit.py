@@ -76,8 +76,7 @@ def fit_reward(
         max_iterations: for each solve. Left out, 200, or 10,000 with an `optimizer`.
     """
     differences, labels = arguments.comparisons(differences, labels)
-    weights = np.ones(labels.shape) if weights is None else weights
-    weights = arguments.non_negative("weights", weights, {"[N]": labels.shape})
+    weights = arguments.weights(weights, len(labels))
     if ridge is not None:
         ridge = checks.scalar("ridge", ridge)
     if radius is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,20 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import record, static
+from regime_jax._core.tracing import as_vector, numbered_keys, record, static
+from regime_jax.interfaces import Policy, Trajectory
 from regime_jax.mdp.constructors import MAX_HORIZON
+from regime_jax.mdp.dynamics import cumulative, draw
 from regime_jax.mdp.finite import MDP
+from regime_jax.mdp.rollouts import Noise, Roller, Traced, uniform_noise
 
 
 @record
-class Simulator:
+class Simulator(Traced):
     """Built by `simulator`, which describes the fields."""
+
+    continuous: ClassVar[bool] = True
+    spaces: ClassVar[None] = None
 
     reset: Partial
     step: Partial
@@ -28,25 +34,70 @@ class Simulator:
     actions: int = static()
     horizon: int = static()
     dimension: int = static()
+    observation: Partial | None = None
 
-    def basis_at(self, state: Any) -> Float[Array, "A r"]:
+    @property
+    def linear(self) -> bool:
+        """Whether the user has said that the dynamics are linear in a basis."""
+        return self.basis is not None or (self.exact is not None and self.exact.linear)
+
+    @property
+    def basis_size(self) -> int:
+        return jax.eval_shape(lambda: self.basis_at(self.reset(jax.random.key(0)))).shape[-1]
+
+    @property
+    def observation_size(self) -> int:
+        return len(jax.eval_shape(lambda: self.observe(self.reset(jax.random.key(0)))))
+
+    def basis_at(self, state: Any, step: Any = None) -> Float[Array, "A r"]:
         """For each action: the reward features, then the extra basis."""
         parts = [part for part in (self.features, self.basis) if part is not None]
         choices = jnp.arange(self.actions, dtype=jnp.int32)
         rows = [jax.vmap(part, (None, 0))(state, choices) for part in parts]
         return jnp.concatenate(rows, -1, dtype=jax.dtypes.canonicalize_dtype(float))
 
+    def hidden(self) -> "Simulator":
+        """Without the exact model, for code that must only step it."""
+        basis = self.basis or (Partial(_no_features) if self.linear else None)
+        return dataclasses.replace(self, exact=None, basis=basis)
+
+    def allowed_at(self, state: Any) -> None:
+        return None
+
+    def observe(self, state: Any) -> Float[Array, "n"]:
+        return as_vector(state if self.observation is None else self.observation(state))
+
     def ended(self, state: Any) -> Array:
         return jnp.asarray(False if self.terminal is None else self.terminal(state), bool)
 
+    def noise(self, key: PRNGKeyArray) -> Noise:
+        keys = numbered_keys(key, self.horizon + 1, start=2 * (self.horizon + 1))
+        return uniform_noise(key, self.horizon)._replace(world=keys)
 
-Environment = MDP | Simulator
+    def roller(self) -> Roller:
+        return self._roll
+
+    def _roll(self, noise: Noise, policy: Policy) -> Trajectory:
+        def advance(state: Any, inputs: tuple[Array, ...]) -> tuple[Any, tuple[Any, ...]]:
+            step, for_action, key = inputs
+            action = draw(cumulative(policy.distribution(self, step, state, None)), for_action)
+            active = ~self.ended(state)
+            moved = self.step(key, state, action)
+            successor = jax.tree.map(lambda new, old: jnp.where(active, new, old), moved, state)
+            seen = jnp.where(active, self.features(state, action), 0).astype(float)
+            return successor, (state, action, seen, active)
+
+        first = jax.tree.map(jnp.asarray, self.reset(noise.world[0]))
+        inputs = (jnp.arange(self.horizon), noise.actions, noise.world[1:])
+        last, (states, actions, seen, active) = jax.lax.scan(advance, first, inputs)
+        states = jax.tree.map(lambda most, end: jnp.concatenate([most, end[None]]), states, last)
+        return Trajectory(states, actions, seen, active)
 
 
 def simulator(
     reset: Callable[[PRNGKeyArray], Any],
     step: Callable[[PRNGKeyArray, Any, Array], Any],
-    features: Callable[[Any, Array], Float[Array, "d"]],
+    features: Callable[[Any, Array], Float[Array, "d"]] | None = None,
     *,
     actions: int,
     horizon: int,
@@ -54,6 +105,7 @@ def simulator(
     basis: Callable[[Any, Array], Float[Array, "extra"]] | None = None,
     exact: MDP | None = None,
     exact_states: Any = None,
+    observe: Callable[[Any], Any] | None = None,
 ) -> Simulator:
     """An environment with continuous states and a finite set of actions.
 
@@ -63,16 +115,17 @@ def simulator(
     Args:
         reset: `key -> state`.
         step: `(key, state, action) -> state`.
-        features: `(state, action) -> [d]`, the reward features.
+        features: `(state, action) -> [d]`, the reward features. By default generic ones.
         actions: A, the number of actions.
         horizon: H, the number of steps.
         terminal: `state -> bool`. Nothing accrues from a terminal state on.
-        basis: `(state, action) -> [extra]`. The dynamics are modelled as linear in the reward
-            features together with these, so supply them unless the reward features suffice.
+        basis: `(state, action) -> [extra]`. If it is given, the dynamics are modelled as linear in
+            the reward features together with these, and otherwise on landmarks.
         exact: a finite MDP with the same features and values (a quadrature or a fine grid), on
             which policies are scored. The learner sees it only if the dynamics are declared known.
         exact_states: the simulator's state for each of `exact`'s, along a leading axis. It is
             needed with `basis`.
+        observe: `state -> arrays`, what landmarks and generic features see. By default the state.
     """
     actions = checks.count("actions", actions)
     horizon = checks.count("horizon", horizon, most=MAX_HORIZON)
@@ -83,6 +136,11 @@ def simulator(
         raise ValueError(
             f"step must return a state like reset's, {_layout(state)}, but gave {_layout(after)}"
         )
+    if features is None and (basis is not None or exact is not None):
+        raise ValueError("basis and exact need features as well")
+    if observe is not None:
+        _returned("observe", observe, state)
+    features = _no_features if features is None else features
     vector = _array("features", {"[d]": (None,)}, features, state, action)
     if basis is not None:
         _array("basis", {"[extra]": (None,)}, basis, state, action)
@@ -102,6 +160,7 @@ def simulator(
         actions,
         horizon,
         len(vector),
+        observe and _as_pytree(observe),
     )
     if exact is None or basis is None:
         return made
@@ -111,6 +170,10 @@ def simulator(
         raise ValueError("with a basis, exact must be a table: a linear MDP has a basis of its own")
     table = jax.vmap(made.basis_at)(exact_states).T[None]
     return dataclasses.replace(made, exact=dataclasses.replace(exact, basis_table=table))
+
+
+def _no_features(state: Any, action: Array) -> Float[Array, "0"]:
+    return jnp.zeros(0)
 
 
 def _as_pytree(function: Any) -> Any:
@@ -133,24 +196,3 @@ def _array(name: str, shapes: dict[str, Any], function: Callable[..., Any], *arg
 
 def _layout(state: Any) -> Any:
     return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", state)
-
-
-def checked_environment(mdp: Environment) -> Environment:
-    if not isinstance(mdp, Environment):
-        raise ValueError(f"mdp must be an MDP or a simulator, not {type(mdp).__name__}")
-    return mdp
-
-
-def finite_form(environment: Environment) -> MDP:
-    """The finite MDP on which exact values are computed."""
-    if isinstance(environment, MDP):
-        return environment
-    if not isinstance(environment, Simulator):
-        hint = " Pass its .model or its .mdp." if hasattr(environment, "__dict__") else ""
-        raise ValueError(f"expected an MDP or a model, not {type(environment).__name__}.{hint}")
-    if environment.exact is None:
-        raise ValueError(
-            "this simulator has no exact model: pass the model that explore() learns from it, or "
-            "average the features of rollout()"
-        )
-    return environment.exact

@@ -1,15 +1,17 @@
 """The backward pass and the forward pass."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from regime_jax.mdp.dynamics import at, average
-from regime_jax.mdp.finite import MDP, linear_scores
 from regime_jax.mdp.policies import choose
+
+if TYPE_CHECKING:
+    from regime_jax.mdp.finite import MDP
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ def backward_pass(
 
 
 def forward_pass(
-    model: MDP,
+    model: "MDP",
     policy: Float[Array, "H A S"],
     measure: Callable[[Array, Float[Array, "A S"]], T],
 ) -> T:
@@ -42,30 +44,25 @@ def forward_pass(
 
 
 def solve(
-    model: MDP, rewards: Float[Array, "T A S"], temperature: Float[Array, ""] | None = None
+    model: "MDP", rewards: Float[Array, "T A S"], temperature: Float[Array, ""] | None = None
 ) -> tuple[Float[Array, ""], Float[Array, "H A S"], Float[Array, "H S"]]:
     """The optimal value, the optimal policy, and the values that follow each step."""
 
     def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
-        values, policy = choose(at(rewards, step) + model.backup(step, later), temperature)
+        scores = at(rewards, step) + model.backup(step, later)
+        values, policy = choose(scores, temperature, model.allowed)
         return values, (policy, later)
 
     first, (policy, later) = backward_pass(model.horizon, model.states, update)
     return model.initial @ first, policy, later
 
 
-def expected_features(model: MDP, policy: Float[Array, "H A S"]) -> Float[Array, "H d"]:
+def expected_features(model: "MDP", policy: Float[Array, "H A S"]) -> Float[Array, "H d"]:
     return forward_pass(
         model, policy, lambda step, occupancy: average(at(model.feature_table, step), occupancy)
     )
 
 
-def optimal_features(model: MDP, theta: Float[Array, "*H d"]) -> Float[Array, "*H d"]:
-    """φ(π) of the optimal policy for `theta`, in the shape of `theta`."""
-    features = expected_features(model, solve(model, linear_scores(theta, model.feature_table))[1])
-    return features if theta.ndim == 2 else features.sum(0)
-
-
-def table_size(model: MDP) -> int:
+def table_size(model: "MDP") -> int:
     """The numbers that one plan holds, by which batches of plans are cut."""
     return model.horizon * model.actions * model.states

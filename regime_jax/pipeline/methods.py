@@ -8,6 +8,7 @@ from regime_jax.design.regime import regime
 from regime_jax.design.regime_pool import regime_pool
 from regime_jax.design.rpo_explore import rpo_explore
 from regime_jax.design.uniform import uniform
+from regime_jax.feedback.actions import Actions, regime_action
 from regime_jax.interfaces import Method
 
 METHODS: dict[str, Method] = {
@@ -19,4 +20,5 @@ METHODS: dict[str, Method] = {
     "rpo-explore": Method(rpo_explore, single_round=True, nested=True),
     "dps": Method(dps, round_size=1, options=(("dps_spread", 2.0),)),
     "mutual-information": Method(mutual_information, round_size=1, fixed_pool=True),
+    "regime-action": Method(regime_action, single_round=True, nested=True, feedback=Actions()),
 }

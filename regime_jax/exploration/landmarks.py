@@ -1,0 +1,247 @@
+"""The landmark planner: it remembers transitions, and builds a sparse finite MDP from them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from regime_jax._core.neighbours import Index
+from regime_jax._core.progress import report
+from regime_jax._core.tracing import (
+    concatenated,
+    is_traced,
+    kernel,
+    merged,
+    numbered_keys,
+    record,
+    scan,
+    static,
+    take,
+)
+from regime_jax.exploration.transitions import (
+    Transitions,
+    convex_weights,
+    coverage,
+    moments,
+    neighbourhoods,
+    normalised,
+    predict,
+    thinned,
+)
+from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.generic import GenericFeatures
+from regime_jax.mdp.policies import uniform_policy
+from regime_jax.mdp.rollouts import repeat_policy
+from regime_jax.planning.landmarks import WALKS, LandmarkModel, LandmarkPolicy, Landmarks, steps_of
+
+MAX_ACTIONS = 64
+MAX_OBSERVED = 64
+SUCCESSORS = 8
+# Transitions are absorbed this many at a time, so that any batch reuses one compiled kernel.
+INTAKE = 8192
+# Exploring plans this often, for this many policies, which take this share of random actions.
+ROUNDS = 12
+EXPLORERS = 8
+RANDOMNESS = 0.1
+
+
+@record
+class LandmarkPlanner:
+    """A `Planner` for continuous states that needs no basis.
+
+    Attributes:
+        memory: for each action, the transitions that cover the observations best.
+        starts: the latest first observations.
+        absorbed: the number of episodes so far.
+        generic: the reward features of a world that has none. The first exploration fixes them.
+    """
+
+    memory: Transitions
+    starts: Float[Array, "walks n"]
+    absorbed: Int[Array, ""]
+    horizon: int = static()
+    generic: GenericFeatures | None = None
+    spaces: Any = None
+
+    @staticmethod
+    def empty(world: Any) -> "LandmarkPlanner":
+        actions, size = world.actions, world.observation_size
+        if actions > MAX_ACTIONS or size > MAX_OBSERVED:
+            raise ValueError(
+                f"landmarks take at most {MAX_ACTIONS} actions and {MAX_OBSERVED} numbers in an "
+                f"observation, and this world has {actions:,} and {size:,}. Wrap it to give fewer"
+            )
+        # More dimensions need more landmarks, and more actions make each one dearer.
+        rows = (actions, (4096 if size <= 3 else 8192) // (1 if actions <= 12 else 2))
+        points, flags = jnp.zeros((*rows, size)), jnp.zeros(rows, bool)
+        masked = world.spaces is not None and world.spaces.masked
+        allowed = jnp.zeros((*rows, actions), bool) if masked else None
+        features = jnp.zeros((*rows, world.dimension))
+        memory = Transitions(points, points, features, flags, allowed, flags)
+        starts, none = jnp.zeros((WALKS, size)), jnp.zeros((), jnp.int32)
+        return LandmarkPlanner(memory, starts, none, world.horizon, spaces=world.spaces)
+
+    def explore(
+        self, key: PRNGKeyArray, world: Any, numbers: range
+    ) -> tuple["LandmarkPlanner", Trajectory]:
+        """Take random actions, and then in each round head for where the data are thinnest."""
+        keys = numbered_keys(key, ROUNDS, numbers.start)
+        rounds = min(ROUNDS, len(numbers) // EXPLORERS) - 1
+        runs = len(numbers) // (EXPLORERS * (rounds + 1)) if rounds > 0 else 0
+
+        def one_round(planner: LandmarkPlanner, key: PRNGKeyArray) -> tuple[Any, Trajectory]:
+            for_rewards, for_episodes = jax.random.split(key)
+            report(world, "Exploring", planner.absorbed, numbers.stop, "episodes")
+            keys = numbered_keys(for_episodes, runs * EXPLORERS).reshape(runs, EXPLORERS)
+            episodes = merged(world.run(keys, _explorers(for_rewards, planner._dynamics())))
+            return planner._with(world, episodes), episodes
+
+        first = len(numbers) - rounds * runs * EXPLORERS
+        episodes = repeat_policy(keys[0], world, uniform_policy(world), first)
+        planner = self._with(world, episodes)
+        if runs:
+            planner, later = scan(world.traced, one_round, planner, keys[1 : rounds + 1])
+            episodes = concatenated(episodes, merged(later))
+        return planner._with_features(world), episodes
+
+    def absorb(self, world: Any, episodes: Trajectory) -> "LandmarkPlanner":
+        return self._with(world, episodes)._with_features(world)
+
+    def reserve(self, episodes: int) -> "LandmarkPlanner":
+        return self
+
+    def model(self) -> LandmarkModel:
+        return _described(
+            *_build(self.memory, self.starts, self.horizon), self.generic, self.spaces
+        )
+
+    def _dynamics(self) -> LandmarkModel:
+        model = _build(self.memory, self.starts, self.horizon)[0]
+        return dataclasses.replace(model, spaces=self.spaces)
+
+    def _with(self, world: Any, episodes: Trajectory) -> "LandmarkPlanner":
+        # Generic features are computed where they are needed, and not remembered.
+        episodes = dataclasses.replace(episodes, features=episodes.features[..., : world.dimension])
+        batches, starts = _intake(world.spaces or world, episodes, self.starts, self.absorbed)
+        if not is_traced(batches):
+            batches = take(batches, slice(-(-int(episodes.active.sum()) // INTAKE) or 1))
+        keys = numbered_keys(jax.random.key(0), len(batches[1]), self.absorbed)
+        memory = scan(is_traced(batches), _remember, self.memory, (keys, *batches))[0]
+        absorbed = self.absorbed + len(episodes.actions)
+        return dataclasses.replace(self, memory=memory, starts=starts, absorbed=absorbed)
+
+    def _with_features(self, world: Any) -> "LandmarkPlanner":
+        if world.dimension or self.generic is not None:
+            return self
+        actions = jnp.eye(world.actions) if self.spaces is None else self.spaces.action_codes()
+        generic = _draw_features(self.memory, jnp.asarray(actions, float), self.horizon)
+        return dataclasses.replace(self, generic=generic)
+
+
+@kernel()
+def _intake(
+    view: Any, episodes: Trajectory, starts: Array, absorbed: Array
+) -> tuple[tuple[Transitions, Array], Array]:
+    """The episodes' transitions and actions in batches, the used ones first, and the new starts."""
+    seen, ended = steps_of(view, jax.lax.stop_gradient(episodes))
+    features = jax.lax.stop_gradient(episodes.features)
+    parts = (seen[:, :-1], jnp.diff(seen, axis=1), features, ended, episodes.allowed)
+    steps = merged((Transitions(*parts, episodes.active), episodes.actions))
+    used = steps[0].used
+    rows = jnp.flatnonzero(used, size=-(-len(used) // INTAKE) * INTAKE, fill_value=len(used))
+    batches = jax.tree.map(
+        lambda leaf: leaf.at[rows.reshape(-1, INTAKE)].get(mode="fill", fill_value=0), steps
+    )
+    earlier = jnp.where(absorbed > 0, starts, jnp.resize(seen[:, 0], starts.shape))
+    return batches, jnp.concatenate([seen[:, 0], earlier])[: len(starts)]
+
+
+@kernel()
+def _remember(memory: Transitions, inputs: tuple[Any, ...]) -> tuple[Transitions, None]:
+    key, new, actions = inputs
+    everything = concatenated(new, merged(memory))
+    spread = moments(everything.origins, everything.used)[1]
+
+    def one(inputs: tuple[Array, Transitions]) -> Transitions:
+        action, old = inputs
+        own = dataclasses.replace(new, used=new.used & (actions == action))
+        return thinned(key, old, own, spread)
+
+    return jax.lax.map(one, (jnp.arange(len(memory.used)), memory)), None
+
+
+@kernel("horizon")
+def _draw_features(memory: Transitions, actions: Array, horizon: int) -> GenericFeatures:
+    centre, spread = moments(*merged((memory.origins, memory.used)))
+    return GenericFeatures.draw(jax.random.key(0), centre, spread, actions, horizon)
+
+
+@kernel("horizon")
+def _build(memory: Transitions, starts: Array, horizon: int) -> tuple[LandmarkModel, Array]:
+    """The model with the world's own features, and each pair's next observation `[A, S, n]`."""
+    seen = merged(memory)
+    centre, spread = moments(seen.origins, seen.used)
+    scaled = (seen.origins - centre) / spread
+    scores = coverage(jax.random.key(0), scaled, jnp.zeros_like(seen.used), seen.used)
+    scores, rows = jax.lax.top_k(scores, memory.used.shape[1])
+    used = jnp.isfinite(scores)
+    index = Index.of(scaled[rows], used)
+    landmarks = Landmarks(seen.origins[rows], used, centre, spread, index)
+
+    def nearest(points: Float[Array, "Q n"]) -> Int[Array, "Q"]:
+        return jax.vmap(lambda point: landmarks.around(point, 1)[0][0])(points)
+
+    def one(memory: Transitions) -> tuple[Array, ...]:
+        guess = predict(memory, landmarks.points, centre, spread)
+        reached = landmarks.points + guess.changes
+        around, offsets, squares = neighbourhoods(
+            index, scaled[rows], (reached - centre) / spread, SUCCESSORS
+        )
+        shares = convex_weights(offsets, normalised(1 / (squares + 1e-9)))
+        # Where outcomes vary, their mean is no outcome: the neighbours' own ones stand instead.
+        sample = guess.neighbours[:SUCCESSORS]
+        going_on = (guess.weights + 1e-6) * (memory.used & ~memory.ended)[guess.neighbours]
+        outcomes = nearest(memory.origins + memory.changes)[sample]
+        ending = jnp.sum(guess.weights * memory.ended[guess.neighbours], 0)
+        features = jax.lax.scan(
+            lambda total, each: (total + each[0][:, None] * memory.features[each[1]], None),
+            jnp.zeros((len(rows), memory.features.shape[1])),
+            (guess.weights, guess.neighbours),
+        )[0]
+        return (
+            jnp.where(guess.noisy, outcomes, around),
+            jnp.where(guess.noisy, normalised(going_on[:SUCCESSORS]), shares) * (1 - ending),
+            features,
+            guess.distance,
+            reached,
+        )
+
+    successors, probabilities, features, novelty, reached = jax.lax.map(one, memory)
+    allowed = None if seen.allowed is None else (seen.allowed[rows] | ~used[:, None]).T
+    lists = successors.swapaxes(0, 1), probabilities.swapaxes(0, 1)
+    model = LandmarkModel(landmarks, *lists, features, novelty, allowed, nearest(starts), horizon)
+    return model, reached
+
+
+@kernel()
+def _described(
+    model: LandmarkModel, reached: Array, generic: GenericFeatures | None, spaces: Any
+) -> LandmarkModel:
+    features = model.features
+    if generic is not None:
+        points = jnp.broadcast_to(model.landmarks.points, reached.shape)
+        actions = jnp.broadcast_to(jnp.arange(model.actions)[:, None], model.novelty.shape)
+        features = generic(points, actions, reached, 1 - model.probabilities.sum(0))
+    return dataclasses.replace(model, features=features, generic=generic, spaces=spaces)
+
+
+@kernel()
+def _explorers(key: PRNGKeyArray, model: LandmarkModel) -> LandmarkPolicy:
+    """Policies that seek novelty, each with a taste for another direction of the observations."""
+    marks = model.landmarks
+    directions = jax.random.normal(key, (len(marks.centre), EXPLORERS)) / len(marks.centre) ** 0.5
+    tastes = jnp.exp(jnp.tanh((marks.points - marks.centre) / marks.spread @ directions))
+    policies = model.policies(model.novelty[..., None] * tastes)
+    return dataclasses.replace(policies, randomness=jnp.full(EXPLORERS, RANDOMNESS))

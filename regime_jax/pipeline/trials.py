@@ -1,0 +1,130 @@
+"""Trying a plan in the real world, and planning again where the model promised too much."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from regime_jax._core.linalg import safe_divide
+from regime_jax._core.progress import report
+from regime_jax._core.tracing import record, repeat
+from regime_jax.interfaces import Model, Policy, Trajectory, World
+from regime_jax.mdp.rollouts import repeat_policy
+from regime_jax.pipeline.config import episodes_within
+from regime_jax.pipeline.dynamics import Dynamics
+
+ATTEMPTS = 4
+# A trial runs about this many steps, within these numbers of episodes.
+TRIAL = (8_000, 24, 256)
+# The same for a value that is reported.
+TRACED_SCORING, PYTHON_SCORING = (100_000, 128, 4096), (25_600, 64, 1024)
+# Shares of the promised gain over random actions. A shortfall above the first is worth another
+# plan, and one above the second is reported.
+IMPROVABLE, SUSPECT = 0.01, 0.2
+
+
+@record
+class Estimate:
+    """A mean over episodes, and its standard error."""
+
+    mean: Float[Array, ""]
+    error: Float[Array, ""]
+
+    @staticmethod
+    def of(returns: Float[Any, "K"]) -> "Estimate":
+        returns = jnp.asarray(returns, float)
+        return Estimate(returns.mean(), returns.std(ddof=1) / len(returns) ** 0.5)
+
+
+@record
+class Trial:
+    """A policy's return under the learned reward: as the model promised it, and in real episodes.
+
+    `baseline` is what the model promises of random actions.
+    """
+
+    promised: Float[Array, ""]
+    baseline: Float[Array, ""]
+    delivered: Estimate
+
+    @property
+    def shortfall(self) -> Float[Array, ""]:
+        """The share of the promised gain over random actions that was not delivered."""
+        missing = jnp.maximum(self.promised - self.delivered.mean, 0)
+        # Where every policy is worth the same, there is no gain, and rounding is no shortfall.
+        least = 1e-3 * jnp.maximum(jnp.abs(self.promised), missing)
+        return safe_divide(missing, jnp.maximum(self.promised - self.baseline, least))
+
+    def falls_short(self, share: float = SUSPECT, errors: float = 2) -> Bool[Array, ""]:
+        """Whether the shortfall is above a share, and above some standard errors. NaN is both."""
+        within_noise = self.promised - self.delivered.mean <= errors * self.delivered.error
+        return ~((self.shortfall <= share) | within_noise) | jnp.isnan(self.delivered.error)
+
+
+class Attempt(NamedTuple):
+    """The best policy so far with its trial, and the dynamics after `number` attempts."""
+
+    number: Int[Array, ""]
+    dynamics: Dynamics
+    policy: Policy
+    trial: Trial
+    finished: Bool[Array, ""]
+
+
+def scoring_episodes(world: World) -> int:
+    """How many fresh episodes a reported value is the mean of."""
+    return episodes_within(TRACED_SCORING if world.traced else PYTHON_SCORING, world.horizon)
+
+
+def returns_of(world: World, model: Model, theta: Array, episodes: Trajectory) -> Estimate:
+    """The episodes' mean return under a learned reward."""
+    return Estimate.of(jnp.sum(model.describe(world, episodes).features * theta, (1, 2)))
+
+
+def judged(model: Model, theta: Array, policy: Policy, delivered: Estimate) -> Trial:
+    """Set what a policy delivered beside what the model promises."""
+    # The optimal policy of a zero reward takes random actions.
+    random = model.optimal_features(jnp.zeros_like(theta)[None])[0]
+    return Trial(jnp.sum(model.policy_features(policy) * theta), jnp.sum(random * theta), delivered)
+
+
+def tried(
+    key: PRNGKeyArray,
+    world: World,
+    dynamics: Dynamics,
+    theta: Float[Array, "*H d"],
+    plan: Callable[[Model], Policy],
+) -> Attempt:
+    """Plan and try, learning from each trial that falls short. The best policy is kept."""
+    size = episodes_within(TRIAL, world.horizon)
+    attempts = 1 if dynamics.planner is None else ATTEMPTS
+    dynamics = dynamics.reserve((attempts - 1) * size)
+
+    def attempt(last: Attempt) -> Attempt:
+        report(world, "Trying the policy", last.number + 1, attempts, "attempts at most")
+        model = last.dynamics.model
+        policy = plan(model)
+        episodes = repeat_policy(jax.random.fold_in(key, last.number), world, policy, size)
+        trial = judged(model, theta, policy, returns_of(world, model, theta, episodes))
+        finished = ~trial.falls_short(IMPROVABLE, 1) | (last.number + 1 == attempts)
+        spent = last.dynamics.spent(size, episodes.active.sum())
+        if world.traced:
+            learned = jax.lax.cond(finished, lambda: spent, lambda: spent.absorb(world, episodes))
+        else:
+            learned = spent if finished else spent.absorb(world, episodes)
+        # A later plan knows more, so an earlier one stands only if it was clearly better.
+        earlier, now = last.trial.delivered, trial.delivered
+        margin = 2 * jnp.hypot(earlier.error, now.error)
+        stands = (last.number > 0) & (earlier.mean > now.mean + margin)
+        best = jax.tree.map(
+            lambda old, new: jnp.where(stands, old, new), (last.policy, last.trial), (policy, trial)
+        )
+        return Attempt(last.number + 1, learned, *best, finished)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plan, dynamics.model))
+    zero = jnp.zeros((), float)
+    nothing = Trial(zero, zero, Estimate(zero, zero))
+    first = Attempt(jnp.zeros((), jnp.int32), dynamics, blank, nothing, jnp.zeros((), bool))
+    return repeat(world.traced, lambda last: ~last.finished, attempt, first)
