@@ -1,9 +1,11 @@
 """Sweeps in this process. Most share one grid, and so its compiled code."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import chex
 import filelock
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import regime_jax as rj
+from regime_jax._core.batching import LoopedLapack
 from regime_jax.sweeps.cells import make_cells
 from regime_jax.sweeps.devices import this_machine
 from regime_jax.sweeps.programs import Engine
@@ -206,10 +209,47 @@ def bandit(key, stay=1.0):
 
 
 def both_arms(key, knowledge, pairs):
-    """By way of a large batched factorisation, of which one on every core would never end."""
+    """By way of a large batched factorisation, which deadlocks if every core runs one at once."""
     scales = 1 + jax.random.uniform(key, (pairs, 8, 1, 1))
     rewards = jnp.linalg.cholesky(scales * jnp.eye(64)).sum(1)[:, :2, :2]
     return rj.Design(rj.OptimalFor(rewards), knowledge.model)
+
+
+def test_a_method_s_batched_factorisations_become_loops_on_every_core():
+    config = {"method": both_arms, "labels": 8, "known_dynamics": True}
+    spec, machine = read_spec(None, seeds=12, env=bandit, config=config), this_machine()
+    engine = Engine(spec, plant(make_cells(spec)), machine)
+    engine.trace()
+    engine.compile()
+    assert engine.workers == machine.workers
+    assert set().union(*(lapack_ranks(each.compiled) for each in engine.programs.values())) == {2}
+
+
+def lapack_ranks(compiled):
+    """The ranks of the first outputs of a program's LAPACK calls. Above 2 a call is batched."""
+    shapes = re.findall(r'= \(?\w+\[([\d,]*)\].*custom_call_target="lapack', compiled.as_text())
+    return {shape.count(",") + 1 for shape in shapes}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.linalg.eigh,
+        jnp.linalg.qr,
+        jnp.linalg.pinv,
+        jnp.linalg.inv,
+        jax.grad(lambda a: jnp.linalg.cholesky(a).sum()),
+        lambda a: jax.lax.scan(lambda a, _: (jnp.linalg.solve(a, a + 1), None), a, length=2)[0],
+        lambda a: jax.lax.cond(a.sum() > 0, jax.checkpoint(jnp.linalg.cholesky), jnp.abs, a),
+    ],
+)
+def test_looping_finds_nested_lapack_calls_and_keeps_their_results(function):
+    matrices = 9 * jnp.eye(4) + jax.random.uniform(jax.random.key(0), (2, 3, 4, 4))
+    plain, looped = (
+        jax.jit(each).lower(matrices).compile() for each in (function, LoopedLapack(function))
+    )
+    assert (lapack_ranks(plain), lapack_ranks(looped)) == ({4}, {2})
+    chex.assert_trees_all_close(looped(matrices), plain(matrices), atol=1e-5)
 
 
 def test_own_tasks_and_methods_run_and_failures_are_flagged_and_counted(capsys):

@@ -1,7 +1,6 @@
 """Compiling each distinct shape once, at a batch width that fits in memory, and running a chunk."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Int
 
+from regime_jax._core.batching import LoopedLapack
 from regime_jax.envs.loading import BUILT_IN
 from regime_jax.sweeps.cells import Recipe, blamed_on, draw_task
 from regime_jax.sweeps.devices import Machine, batched
@@ -24,8 +24,6 @@ LOOP_WIDTH = 256
 # An accelerator's code is first compiled this wide, to learn how much memory a seed takes.
 PROBE_WIDTH = 64
 VECTOR_WIDTH = 16_384
-# Such a call waits for XLA's thread pool from inside it, so one in every thread waits for ever.
-BATCHED_LAPACK = re.compile(r"custom_call @lapack_.* : \(tensor<(\d+x){3}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +34,6 @@ class Program:
     above: tuple["Program", ...]
     output: Any
     compiled: Any = None
-    needs_spare_threads: bool = False
 
     @property
     def bytes_passed(self) -> int:
@@ -102,8 +99,7 @@ class Engine:
         while needed > memory and self.width > 1:
             program, needed = self._compile(max(1, self.width * memory // needed))
         self._require(program, needed, "about")
-        spare = any(program.needs_spare_threads for program in self.programs.values())
-        self.workers = max(1, min(self.machine.workers // (2 if spare else 1), memory // needed))
+        self.workers = max(1, min(self.machine.workers, memory // needed))
 
     def _compile(self, width: int) -> tuple[Program, int]:
         """Compile everything at this width. Gives the program that needs most memory, and that."""
@@ -119,14 +115,12 @@ class Engine:
             for program in self.programs.values():
                 above = tuple(outputs[each] for each in program.above)
                 settings = self.bound[program.first][1]
-                lowered = batched.lower(
-                    program.first.stage, self.layout, seeds, counts, settings, above
-                )
+                stage = LoopedLapack(program.first.stage)
+                lowered = batched.lower(stage, self.layout, seeds, counts, settings, above)
                 # The lowered code's own structure: a task's functions may be new at each trace.
                 leaves = map(batch, jax.tree.leaves(program.output))
                 outputs[program] = jax.tree.unflatten(lowered.out_tree, leaves)
                 compiling[program] = pool.submit(in_this_precision(lowered.compile))
-                program.needs_spare_threads = bool(BATCHED_LAPACK.search(lowered.as_text()))
             for program, future in compiling.items():
                 program.compiled = future.result()
         finally:
