@@ -1,5 +1,6 @@
 """What a sweep settles before it compiles anything."""
 
+import dataclasses
 import functools
 import json
 
@@ -51,6 +52,10 @@ def spec_of(**grid):
         (HEAD + "[grid]\nridge = [nan]", "must be a number"),
         (HEAD + "[grid]\nmistake = [0, 2]", r"at most 1 \(where mistake = 2"),
         (HEAD + "[grid]\nmistake = [0]\nteacher.mistake = [0.1]", "twice"),
+        (HEAD + "[grid]\nrounds = [1, 2.5]", "rounds must be a whole number"),
+        (HEAD + '[config]\nper_step = "no"', "per_step must be true or false"),
+        (HEAD + '[config]\nlabels = "default"', "whole number"),
+        (HEAD + '[config]\nteacher = "noisy"', "teacher must be a table"),
         (HEAD + '[config]\nknown_dynamics = "no"', "true or false"),
         (HEAD.replace("garnet", "random_linear") + "[grid]\nper_step = [true]", "ambiguous"),
         (HEAD + "[grid", "spec.toml: .*end of document"),
@@ -82,6 +87,41 @@ def test_a_config_and_named_teachers_give_their_settings():
     cells = make_cells(read_spec(None, seeds=1, env="garnet", config=config, grid=grid))
     assert [(cell.config.labels, cell.config.ridge) for cell in cells] == [(7, None), (7, 3)]
     assert cells[0].config.teacher.inverse_temperature == np.inf
+
+
+def always_second(key, queries, theta):
+    return np.ones(len(queries.first.features))
+
+
+class Tired(rj.Teacher):
+    pass
+
+
+@pytest.mark.parametrize("teacher", [always_second, Tired(mistake=0.2)])
+def test_a_user_s_own_teacher_is_kept_whole(teacher):
+    specs = [
+        read_spec(None, seeds=1, env="garnet", config=rj.Config(teacher=teacher)),
+        read_spec(None, seeds=1, env="garnet", config={"teacher": teacher}),
+        spec_of(teacher={"mine": teacher, "plain": rj.Teacher()}),
+    ]
+    for spec in specs:
+        assert spec.settings(0) == {("env", "name"): "garnet", ("config", "teacher"): teacher}
+
+
+def test_a_plain_teacher_is_stored_as_its_changed_fields():
+    config = rj.Config(teacher=rj.Teacher(mistake=0.2))
+    stored = describe(read_spec(None, seeds=1, env="garnet", config=config))
+    assert (stored["spec"]["teacher"], stored["contents"]) == ({"mistake": 0.2}, {})
+
+
+def test_a_setting_s_type_comes_from_its_annotation(monkeypatch):
+    hints = {"method": str | None, "episodes": int | None, "planner": str | None, "options": dict}
+    config = dataclasses.make_dataclass("Config", [(*pair, None) for pair in hints.items()])
+    monkeypatch.setattr("regime_jax.sweeps.settings.Config", config)
+    spec = spec_of(method=["default", "dps"], episodes=["default", 5], planner=["default", "ridge"])
+    assert [axis.values for axis in spec.axes] == [(None, "dps"), (None, 5), (None, "ridge")]
+    with pytest.raises(ValueError, match="episodes must be a whole number"):
+        spec_of(episodes=[0.5])
 
 
 def test_an_option_reaches_only_the_method_that_reads_it():

@@ -1,24 +1,23 @@
 """The names that a sweep can set or vary, and the kind of value that each takes."""
 
-import dataclasses
 import inspect
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from regime_jax._core import checks
 from regime_jax.design.methods import METHODS
 from regime_jax.envs.loading import task_maker
 from regime_jax.feedback.teachers import Teacher
 from regime_jax.interfaces import Method
-from regime_jax.pipeline.config import METHOD_NAMES, REAL_SETTINGS, Config
+from regime_jax.pipeline.config import METHOD_NAMES, Config
 from regime_jax.pipeline.task import Task
 
 SECTIONS = ("env", "config", "teacher", "options")
 # TOML has no None, and JSON has no infinity.
-INFINITIES = {"inf": math.inf, "-inf": -math.inf}
-UNSET = "default"
+UNSET, INFINITIES = "default", ("inf", "-inf")
 
 
 class Setting(NamedTuple):
@@ -27,6 +26,9 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.section}.{self.name}"
+
+
+ENV, METHOD = Setting("env", "name"), Setting("config", "method")
 
 
 def is_object(value: Any) -> bool:
@@ -46,39 +48,33 @@ def declared_options(method: Any) -> dict[str, float]:
 
 
 class Vocabulary:
-    """Every setting that the sweep's tasks and methods have, with its default."""
+    """Every setting that the sweep's tasks and methods have, with the types that it takes."""
 
     def __init__(self, tasks: Sequence[Any], methods: Sequence[Any]) -> None:
+        first, *others = map(_task_settings, tasks)
+        self.types = {ENV: ()} | {s: first[s] for s in first if all(s in each for each in others)}
+        for section, record in ("config", Config), ("teacher", Teacher):
+            for name, hint in get_type_hints(record).items():
+                union = get_origin(hint) in (Union, UnionType)
+                self.types[Setting(section, name)] = get_args(hint) if union else (hint,)
+        del self.types[Setting("config", "options")]
         for method in methods:
-            if not is_object(method):
+            if not is_object(method) and self.checked(METHOD, method) is not None:
                 checks.choice("method", method, METHOD_NAMES)
+            self.types |= {Setting("options", name): (float,) for name in declared_options(method)}
         # The user's own method may read an option that it does not declare.
         self.any_option = any(map(is_object, methods))
-        first, *others = map(_task_settings, tasks)
-        shared = {name: first[name] for name in first if all(name in each for each in others)}
-        sections = {
-            "env": {"name": "", **shared},
-            "config": _defaults(Config),
-            "teacher": _defaults(Teacher),
-            "options": {name: 0.0 for method in methods for name in declared_options(method)},
-        }
-        del sections["config"]["options"]
-        self.defaults = {
-            Setting(section, name): default
-            for section, defaults in sections.items()
-            for name, default in defaults.items()
-        }
 
     def in_section(self, section: str, name: str) -> Setting:
         setting = Setting(checks.choice("section", section, SECTIONS), name)
-        if setting in self.defaults or (section == "options" and self.any_option):
+        if setting in self.types or (section == "options" and self.any_option):
             return setting
         if name == "seeds":
             raise ValueError("seeds belongs on the first line, above every [table]")
-        for other in self.defaults:
+        for other in self.types:
             if other.name == name:
                 raise ValueError(f"{name} belongs under [{other.section}], not [{section}]")
-        names = [each.name for each in self.defaults if each.section == section]
+        names = [each.name for each in self.types if each.section == section]
         return Setting(section, checks.choice(f"key under [{section}]", name, names))
 
     def anywhere(self, column: str) -> Setting:
@@ -87,43 +83,39 @@ class Vocabulary:
         if dot or column == "seeds":
             return self.in_section(*((section, name) if dot else ("config", column)))
         if column == "env":
-            return Setting("env", "name")
-        checks.choice("axis", column, dict.fromkeys(["env", *(s.name for s in self.defaults)]))
-        found = [setting for setting in self.defaults if setting.name == column]
+            return ENV
+        checks.choice("axis", column, dict.fromkeys(["env", *(s.name for s in self.types)]))
+        found = [setting for setting in self.types if setting.name == column]
         if len(found) > 1 or column == "name":
             raise ValueError(f"{column} is ambiguous. Write {' or '.join(map(str, found))}")
         return found[0]
 
     def checked(self, setting: Setting, value: Any) -> Any:
         """Catch the values that Python would quietly convert, such as "no" and "0.1"."""
-        default = self.defaults.get(setting, 0.0)
-        if default is None and (value is None or (isinstance(value, str) and value == UNSET)):
+        types, word = self.types.get(setting, (float,)), value if isinstance(value, str) else None
+        if NoneType in types and (value is None or word == UNSET):
             return None
-        if isinstance(default, float) or (
-            setting.section == "config" and setting.name in REAL_SETTINGS
-        ):
-            value = INFINITIES.get(value, value) if isinstance(value, str) else value
-            if type(value) not in (int, float) or math.isnan(value):
+        # First, because ArrayLike also has bool and int.
+        if float in types:
+            if word not in INFINITIES and (type(value) not in (int, float) or math.isnan(value)):
                 raise ValueError(f"{setting.name} must be a number, not {value!r}")
             return float(value)
-        if isinstance(default, bool) and not isinstance(value, bool):
+        if bool in types and not isinstance(value, bool):
             raise ValueError(f"{setting.name} must be true or false, not {value!r}")
-        if type(default) is int and setting.section == "config":
+        if int in types and setting.section == "config":
             return checks.count(setting.name, value, least=0)
         if isinstance(value, list | dict):
             raise ValueError(f"{setting.name} must be a single value, not {value!r}")
         return value
 
 
-def _defaults(record: type) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(record)}
-
-
-def _task_settings(task: Any) -> dict[str, Any]:
+def _task_settings(task: Any) -> dict[Setting, tuple[Any, ...]]:
+    """List a task's settings. A user's function may have no annotations, so defaults give types."""
     if isinstance(task, Task):
         return {}
     if not isinstance(task, str) and not callable(task):
         raise ValueError(f"env must be a name, a Task or a function of a key, not {task!r}")
     maker = task_maker(task) if isinstance(task, str) else task
     parameters = list(inspect.signature(maker).parameters.values())[1:]
-    return {parameter.name: parameter.default for parameter in parameters}
+    # With its base classes, so that NumPy's float64 counts as a float.
+    return {Setting("env", each.name): type(each.default).__mro__ for each in parameters}

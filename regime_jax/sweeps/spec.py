@@ -14,13 +14,21 @@ import numpy as np
 import pyarrow as pa
 
 from regime_jax._core import checks
+from regime_jax.feedback.teachers import Teacher
 from regime_jax.pipeline.config import Config
-from regime_jax.sweeps.settings import SECTIONS, Setting, Vocabulary, is_object, plain_value
+from regime_jax.sweeps.settings import (
+    ENV,
+    METHOD,
+    SECTIONS,
+    Setting,
+    Vocabulary,
+    is_object,
+    plain_value,
+)
 
 MAX_RUNS = 10_000_000
 MAX_CELLS = 10_000
 KEYS = ("seeds", *SECTIONS, "grid")
-ENV, METHOD = Setting("env", "name"), Setting("config", "method")
 
 
 class Axis(NamedTuple):
@@ -95,19 +103,19 @@ def _checked(entries: dict[str, Any], home: Path) -> Spec:
             raise ValueError(f"{key} belongs under [config], or as a list under [grid]")
         checks.choice("key", key, KEYS)
     grid = dict(_flattened(_table("grid", entries.get("grid", {}))))
-    given = dict(_fixed(entries))
+    given = dict(pair for name in SECTIONS for pair in _fixed(name, entries.get(name, {})))
 
-    def candidates(setting: Setting, *columns: str) -> list[Any]:
-        varied = [grid[column] for column in columns if column in grid]
-        if varied:
-            return _values(columns[0], varied[0])[1]
+    def candidates(setting: Setting, short: str) -> list[Any]:
+        if varied := [column for column in (short, str(setting)) if column in grid]:
+            return _values(short, grid[varied[0]])
         return [given[setting]] if setting in given else []
 
-    if not (tasks := candidates(ENV, "env", "env.name")):
+    if not (tasks := candidates(ENV, "env")):
         for key in [*entries.get("env", {}), *grid]:
-            _refuse_near_miss(key, "name", "env")
+            for nearest in difflib.get_close_matches(str(key), ("name", "env"), 1, 0.7):
+                raise ValueError(f"unknown key {key!r}. Did you mean {nearest!r}?")
         raise ValueError('no task is named. Add [env] with, for example, name = "garnet"')
-    words = Vocabulary(tasks, candidates(METHOD, "method", "config.method") or [Config.method])
+    words = Vocabulary(tasks, candidates(METHOD, "method") or [Config.method])
     fixed = {}
     for (section, name), value in given.items():
         setting = words.in_section(section, name)
@@ -128,37 +136,27 @@ def _checked(entries: dict[str, Any], home: Path) -> Spec:
     return spec
 
 
-def _refuse_near_miss(key: str, *meant: str) -> None:
-    for nearest in difflib.get_close_matches(str(key), meant, 1, 0.7):
-        raise ValueError(f"unknown key {key!r}. Did you mean {nearest!r}?")
-
-
 def _table(name: str, value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a table of settings, not {value!r}")
     return value
 
 
-def _fixed(entries: dict[str, Any]) -> Iterator[tuple[Setting, Any]]:
-    """The settings outside the grid. A Config or a Teacher gives those that it has changed."""
-    for section in SECTIONS:
-        entry = entries.get(section, {})
-        if section == "env" and not isinstance(entry, Mapping):
-            entry = {"name": entry}
-        elif dataclasses.is_dataclass(entry):
-            entry = _changed_fields(entry)
-        for name, value in _table(section, entry).items():
-            if section == "config" and name in ("teacher", "options"):
-                yield from _fixed({name: value})
-            else:
-                yield Setting(section, name), value
-
-
-def _changed_fields(record: Any) -> dict[str, Any]:
-    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {
-        field.name: value for field, value in values.items() if plain_value(value) != field.default
-    }
+def _fixed(section: str, entry: Any) -> Iterator[tuple[Setting, Any]]:
+    """Yield a section's settings. A Config or a plain Teacher gives those that it has changed."""
+    if isinstance(entry, Config) or type(entry) is Teacher:
+        values = {field: getattr(entry, field.name) for field in dataclasses.fields(entry)}
+        entry = {f.name: value for f, value in values.items() if plain_value(value) != f.default}
+    elif section == "teacher" and callable(entry):
+        yield Setting("config", "teacher"), entry
+        return
+    elif section == "env" and not isinstance(entry, Mapping):
+        entry = {"name": entry}
+    for name, value in _table(section, entry).items():
+        if section == "config" and name in ("teacher", "options"):
+            yield from _fixed(name, value)
+        else:
+            yield Setting(section, name), value
 
 
 def _flattened(grid: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -171,28 +169,21 @@ def _flattened(grid: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, entry
 
 
-def _values(column: str, entry: Any) -> tuple[list[Any], list[Any]]:
-    """An axis's labels and values, from a list, a mapping by name, or a single value."""
+def _values(column: str, entry: Any) -> list[Any]:
+    """List an axis's values, from a list, a mapping by name, or a single value."""
     if isinstance(entry, Mapping):
-        return list(map(str, entry)), list(map(plain_value, entry.values()))
-    several = isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0) > 0
-    if several:
-        checks.count(f"the number of values of {column}", len(entry), most=MAX_CELLS)
-    values = list(map(plain_value, entry if several else [entry]))
-    functions = [getattr(value, "choose", value) for value in values]
-    return [getattr(each, "__name__", each) for each in functions], values
+        entry = entry.values()
+    elif not isinstance(entry, list | tuple | range) and not getattr(entry, "ndim", 0):
+        entry = [entry]
+    checks.count(f"the number of values of {column}", len(entry), most=MAX_CELLS)
+    return list(map(plain_value, entry))
 
 
 def _axis(column: str, entry: Any, words: Vocabulary) -> Axis:
     setting = words.anywhere(column)
-    labels, given = _values(column, entry)
-    checks.count(f"the number of values of {column}", len(labels))
-    values = [words.checked(setting, value) for value in given]
-    if not isinstance(entry, Mapping):
-        labels = [
-            label if is_object(value) else value
-            for label, value in zip(labels, values, strict=True)
-        ]
+    values = [words.checked(setting, value) for value in _values(column, entry)]
+    named = [getattr(getattr(value, "choose", value), "__name__", value) for value in values]
+    labels = list(map(str, entry)) if isinstance(entry, Mapping) else named
     if not all(isinstance(label, str | int | float | None) for label in labels):
         raise ValueError(
             f"the values of {column} need names: give them as a dict from name to value"
