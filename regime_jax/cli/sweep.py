@@ -67,7 +67,7 @@ def sweep(
     if json:
         print_json({"results": str(results)} | _totals(rows) | {"cells": _records(cells)})
         return
-    _print_table(cells)
+    _print_table(cells if cells["gap"].notna().any() else cells.drop(columns="gap"))
     print(f"\n{_totals_line(rows)}")
     print(f"Wrote {results}. Draw it with: regime plot {shlex.quote(str(out))}")
 
@@ -123,11 +123,14 @@ def plot(
     report: dict[str, Any] = _totals(rows)
     costs = None
     if "gap_by_labels" in figures:
-        target = summary.common_target(rows) if target is None else target
-        figures["labels_to_target"] = plots.label_cost(rows, target, lines=lines)
-        costs = sweeps.labels_to_reach(rows, target)
+        gapped = rows[summary.counted(rows)["gap"].notna().to_numpy()]
+        target = summary.common_target(gapped) if target is None else target
+        figures["labels_to_target"] = plots.label_cost(gapped, target, lines=lines)
+        costs = sweeps.labels_to_reach(gapped, target)
         report |= {"target": target, "labels_to_target": _records(costs)}
     elif target is not None:
+        # A missing optimum is the first thing to report.
+        summary.with_gaps(rows)
         raise ValueError("--target needs a sweep in which labels is an axis")
     figures |= _grid_figure(folder, rows)
     files = []
@@ -146,24 +149,26 @@ def plot(
 
 def _gap_figures(rows: "pd.DataFrame", lines: str | None) -> Iterator[tuple[str, "Figure"]]:
     from regime_jax import plots
-    from regime_jax.sweeps.summary import axes_of, is_quantity
+    from regime_jax.sweeps.summary import axes_of, counted, is_quantity, measure_of
 
+    measure = measure_of(counted(rows))
     numeric = [
         axis
         for axis in axes_of(rows)
         if axis != lines and is_quantity(rows[axis]) and rows[axis].nunique() > 1
     ]
     for axis in [axis for axis in numeric if axis in ("labels", "episodes")] or numeric:
-        yield "gap_by_" + re.sub(r"\W", "_", axis), plots.gap_curves(rows, axis, lines=lines)
+        name = re.sub(r"\W", "_", axis)
+        yield f"{measure}_by_{name}", plots.gap_curves(rows, axis, lines=lines)
     if not numeric:
-        yield "gap_distribution", plots.gap_distribution(rows, lines=lines)
+        yield f"{measure}_distribution", plots.gap_distribution(rows, lines=lines)
 
 
 def _grid_figure(folder: Path, rows: "pd.DataFrame") -> dict[str, "Figure"]:
     """On the gridworld, the first seed of the best cell, run again to see what it learned."""
     from regime_jax import plots, sweeps
     from regime_jax.sweeps.folder import read_manifest
-    from regime_jax.sweeps.summary import axes_of, counted_gaps, groups
+    from regime_jax.sweeps.summary import axes_of, counted, groups
 
     manifest = read_manifest(folder)
     tasks = rows.get("env", rows.get("env.name", manifest["spec"].get("env", {}).get("name")))
@@ -172,7 +177,7 @@ def _grid_figure(folder: Path, rows: "pd.DataFrame") -> dict[str, "Figure"]:
         return {}
     reuse_compiled_code()
     cells = [cell for _, cell in groups(on_grid, axes_of(rows))]
-    best = min(cells, key=lambda cell: counted_gaps(cell).mean())
+    best = min(cells, key=lambda cell: counted(cell)["gap"].mean())
     return {"run": plots.run_report(*sweeps.replay(folder, _records(best[:1])[0]))}
 
 
@@ -202,9 +207,11 @@ def _totals(rows: "pd.DataFrame") -> dict[str, int]:
 
 
 def _totals_line(rows: "pd.DataFrame") -> str:
-    totals = _totals(rows)
-    counted = " Each counts as a gap of 1." if totals["failed"] else ""
-    return "{runs:,} runs, of which {failed:,} failed.".format(**totals) + counted
+    from regime_jax.sweeps.summary import counted, failures_counted_as
+
+    line = "{runs:,} runs, of which {failed:,} failed.".format(**_totals(rows))
+    words = failures_counted_as(counted(rows))
+    return f"{line} Each counts as {words}." if words else line
 
 
 def _records(table: "pd.DataFrame") -> list[Any]:

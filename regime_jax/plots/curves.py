@@ -18,7 +18,9 @@ MOST_LINES = 16
 MOST_TICKS = 8
 GUIDES = {"labels": "$N^{-1/2}$", "episodes": "$K^{-1/2}$"}
 
-Panel = tuple[Axes, list[tuple[str, dict[str, Any], pd.DataFrame]]]
+Line = tuple[str, dict[str, Any], pd.DataFrame]
+# Where to draw, the column that measures its runs, and each line's name, style and rows.
+Panel = tuple[Axes, str, list[Line]]
 
 
 def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = None) -> Figure:
@@ -26,35 +28,56 @@ def gap_curves(rows: pd.DataFrame, x: str = "labels", *, lines: str | None = Non
 
     Along labels or episodes a dashed guide falls as the inverse square root. A mean gap of zero is
     drawn as a hollow marker on the bottom edge. `lines` is "method" by default, if that varies.
+    Cells with no gap get panels of their mean return, on a linear axis.
     """
     checks.choice("axis", x, summary.axes_of(rows))
+    means, rows = summary.summarise(rows)["gap"], summary.counted(rows)
     figure, layout = _arranged(rows, x, lines)
-    means = summary.summarise(rows)["gap"]
     positive = means[means > summary.ZERO_GAP]
-    floor, ceiling = (positive.min() / 2, positive.max() * 1.7) if len(positive) else (1e-3, 1)
+    limits = (positive.min() / 2, positive.max() * 1.7) if len(positive) else (1e-3, 1)
     points = np.unique(rows[x])
-    for panel, members in layout:
-        drawn = []
-        for name, style, group in members:
-            (curve,) = summary.curves(group, x)
-            low, high = np.maximum(summary.interval(curve.resampled), floor)
-            gaps, zero = np.maximum(curve.means, floor), curve.means <= summary.ZERO_GAP
-            panel.fill_between(curve.x, low, high, color=style["color"], alpha=0.18, linewidth=0)
-            panel.plot(curve.x, gaps, label=name, markersize=4.5, clip_on=False, **style)
-            if zero.any():
-                hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
-                panel.plot(curve.x[zero], gaps[zero], clip_on=False, **hollow)
-            drawn.append(np.log(gaps) + np.log(np.maximum(curve.x, 1)) / 2)
-        if x in GUIDES and points[0] > 0:
-            guide = np.exp(np.concatenate(drawn).mean()) / np.sqrt(points)
-            panel.plot(points, guide, "--", color=GUIDE, linewidth=1, label=GUIDES[x], zorder=1)
-        panel.set(xscale="log" if points[0] > 0 else "linear", yscale="log", ylim=(floor, ceiling))
-        panel.set(xlabel=text(x), ylabel="mean gap")
-        _plain_ticks(panel.yaxis, ceiling / floor)
+    for panel, measure, members in layout:
+        if measure == "gap":
+            _draw_gaps(panel, members, x, points, limits)
+        else:
+            for member in members:
+                _draw_curve(panel, member, x)
+            panel.set_ylabel("mean return")
+        panel.set(xscale="log" if points[0] > 0 else "linear", xlabel=text(x))
         _mark(panel, points)
         _legend(panel)
     figure.supxlabel(_caption(rows, "Bands: 95% bootstrap intervals"), fontsize="small")
     return figure
+
+
+def _draw_curve(panel: Axes, line: Line, x: str, floor: float = -np.inf) -> summary.Curve:
+    """Draw a line's means and their band, both raised to `floor`, and give the unraised curve."""
+    name, style, group = line
+    (curve,) = summary.counted_curves(group, x)
+    low, high = np.maximum(summary.interval(curve.resampled), floor)
+    means = np.maximum(curve.means, floor)
+    panel.fill_between(curve.x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+    panel.plot(curve.x, means, label=name, markersize=4.5, clip_on=False, **style)
+    return curve
+
+
+def _draw_gaps(
+    panel: Axes, members: list[Line], x: str, points: np.ndarray, limits: tuple[float, float]
+) -> None:
+    """Draw curves of gaps on a log axis, with their zeros and the guide."""
+    (floor, ceiling), drawn = limits, []
+    for member in members:
+        curve = _draw_curve(panel, member, x, floor)
+        gaps, zero = np.maximum(curve.means, floor), curve.means <= summary.ZERO_GAP
+        if zero.any():
+            hollow: dict[str, Any] = member[1] | {"linestyle": "", "markerfacecolor": "white"}
+            panel.plot(curve.x[zero], gaps[zero], clip_on=False, **hollow)
+        drawn.append(np.log(gaps) + np.log(np.maximum(curve.x, 1)) / 2)
+    if x in GUIDES and points[0] > 0:
+        guide = np.exp(np.concatenate(drawn).mean()) / np.sqrt(points)
+        panel.plot(points, guide, "--", color=GUIDE, linewidth=1, label=GUIDES[x], zorder=1)
+    panel.set(yscale="log", ylim=limits, ylabel="mean gap")
+    _plain_ticks(panel.yaxis, ceiling / floor)
 
 
 def label_cost(
@@ -65,10 +88,11 @@ def label_cost(
     By default the target is the least gap that every curve reaches.
     """
     checks.choice("axis", "labels", summary.axes_of(rows))
+    rows = summary.with_gaps(rows)
     target = summary.common_target(rows) if target is None else target
     figure, layout = _arranged(rows, "labels", lines)
     fewest, most = rows["labels"].min(), rows["labels"].max()
-    for panel, members in layout:
+    for panel, _, members in layout:
         for place, (_, style, group) in enumerate(members):
             cost = summary.labels_to_reach(group, target).iloc[0]
             span = np.minimum([cost["low"], cost["high"], cost["labels"]], group["labels"].max())
@@ -96,29 +120,45 @@ def label_cost(
 
 
 def gap_distribution(rows: pd.DataFrame, *, lines: str | None = None) -> Figure:
-    """The share of runs within each gap, which shows the bad runs that a mean hides."""
+    """The share of runs within each gap, which shows the bad runs that a mean hides.
+
+    Cells with no gap get panels of their returns, on a linear axis.
+    """
+    rows = summary.counted(rows)
     figure, layout = _arranged(rows, None, lines)
-    for panel, members in layout:
+    for panel, measure, members in layout:
         for name, style, group in members:
             look = {"color": style["color"], "linestyle": style["linestyle"]}
-            panel.ecdf(summary.counted_gaps(group).clip(lower=0), label=name, **look)
-        panel.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
-        panel.set(xlabel="gap", ylabel="share of runs within it", ylim=(0, 1.02))
-        panel.set_xlim(0, max(1.05, 1.05 * summary.counted_gaps(rows).max()))
-        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: summary.shown(value)))
+            scores = group[measure].dropna().clip(lower=0 if measure == "gap" else None)
+            if len(scores):
+                panel.ecdf(scores, label=name, **look)
+        if measure == "gap":
+            panel.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
+            panel.set(xlabel="gap", ylabel="share of runs within it")
+            panel.set_xlim(0, max(1.05, 1.05 * rows["gap"].max()))
+            panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: summary.shown(value)))
+        else:
+            panel.set(xlabel="return", ylabel="share of runs at or below it")
+        panel.set_ylim(0, 1.02)
         _legend(panel)
-    figure.supxlabel(_caption(rows, "Gaps"), fontsize="small")
+    shown = " and ".join(sorted({f"{panel.get_xlabel()}s" for panel in figure.axes}))
+    figure.supxlabel(_caption(rows, shown.capitalize()), fontsize="small")
     return figure
 
 
 def _arranged(rows: pd.DataFrame, x: str | None, lines: str | None) -> tuple[Figure, list[Panel]]:
+    """Share `counted` rows out among panels and lines. Gaps and returns never share a panel."""
     others = [axis for axis in summary.axes_of(rows) if axis != x]
     varied = [axis for axis in others if rows[axis].nunique(dropna=False) > 1]
     if lines is None:
         lines = next((axis for axis in varied if axis.endswith("method")), next(iter(varied), None))
     coloured = [] if lines is None else [checks.choice("axis for the lines", lines, others)]
     names = [_name(fixed) for fixed, _ in summary.groups(rows, coloured)]
-    split = list(summary.groups(rows, [axis for axis in varied if axis != lines]))
+    split = [
+        (fixed, part)
+        for fixed, both in summary.groups(rows, [axis for axis in varied if axis != lines])
+        for _, part in both.groupby(both["gap"].isna())
+    ]
     if len(split) > MOST_PANELS or len(names) > MOST_LINES:
         raise ValueError(
             f"the figure would have {len(split)} panels of {len(names)} lines, and the limits are "
@@ -138,7 +178,7 @@ def _arranged(rows: pd.DataFrame, x: str | None, lines: str | None) -> tuple[Fig
                 "linestyle": ("-", ":", "-.")[number // len(COLOURS)],
             }
             members.append((f"{name} ({failed:,} failed)" if failed else name, style, group))
-        layout.append((panel, members))
+        layout.append((panel, summary.measure_of(part), members))
     return figure, layout
 
 
@@ -173,5 +213,7 @@ def _legend(panel: Axes) -> None:
 
 def _caption(rows: pd.DataFrame, shown: str) -> str:
     failed = int(rows["failed"].sum())
-    counted = f"{failed:,} of {len(rows):,} runs failed" + ", counted as a gap of 1" * bool(failed)
+    counted = f"{failed:,} of {len(rows):,} runs failed"
+    if failed:
+        counted += f", counted as {summary.failures_counted_as(rows)}"
     return f"{shown} over {rows['seed'].nunique():,} seeds.\n{counted}."

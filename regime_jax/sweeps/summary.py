@@ -1,6 +1,7 @@
 """Means, intervals and label costs from a sweep's rows. Its axes are the columns before `seed`.
 
-A failed run counts as a gap of 1, that of random actions: leaving it out would flatter its method.
+A cell is measured by its gap, or by its value if its task has no known optimum. A failed run counts
+as random actions do, because leaving it out would flatter its method.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from jaxtyping import Float
 from regime_jax._core import checks
 
 FAILED_GAP = 1.0
+TASK_AXES = ("env", "env.name")
+VALUE_COLUMNS = ("value", "random_value", "steps_used")
 RESAMPLES = 1000
 INTERVAL = (0.025, 0.975)
 # Below this a gap is float32 rounding, and it has no logarithm worth using.
@@ -20,7 +23,7 @@ ZERO_GAP = 1e-6
 
 
 class Curve(NamedTuple):
-    """The mean gap along one axis with the others fixed, and the same for resampled seeds."""
+    """The mean along one axis with the others fixed, and the same for resampled seeds."""
 
     fixed: dict[str, Any]
     rows: pd.DataFrame
@@ -47,8 +50,61 @@ def shown(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | np.bool_) else f"{value:.7g}"
 
 
-def counted_gaps(rows: pd.DataFrame) -> pd.Series:
-    return rows["gap"].astype(float).mask(rows["failed"], FAILED_GAP)
+def counted(rows: pd.DataFrame) -> pd.DataFrame:
+    """Fill in the failed runs. Afterwards `gap` is NaN in exactly the cells that have no gap.
+
+    A failed run gets a gap of 1, or in such a cell the mean `random_value` as its value.
+    """
+    axes = axes_of(rows)
+
+    def typical(column: pd.Series) -> pd.Series:
+        """Give each row its cell's mean, or its task's if the cell has nothing to average."""
+        cell, task = (
+            column.groupby([np.zeros(len(rows)), *(rows[name] for name in names)], dropna=False)
+            for names in (axes, [axis for axis in axes if axis in TASK_AXES])
+        )
+        return cell.transform("mean").fillna(task.transform("mean"))
+
+    # Tables that were joined can repeat their index.
+    rows = rows.reset_index(drop=True)
+    failed, gaps = rows["failed"], rows["gap"].astype(float)
+    gapless = typical(gaps.isna().astype(float).mask(failed)) > 0
+    rows = rows.assign(gap=gaps.mask(failed, FAILED_GAP).mask(gapless))
+    if not gapless.any():
+        return rows
+    if "value" not in rows:
+        raise ValueError("some runs have no gap, and the table has no value column to use instead")
+    random = typical(rows["random_value"].astype(float)) if "random_value" in rows else np.nan
+    return rows.assign(value=rows["value"].astype(float).mask(failed & gapless, random))
+
+
+def measure_of(rows: pd.DataFrame) -> str:
+    """Name the column that measures `counted` rows: "gap", or "value" if none has a gap."""
+    return "value" if rows["gap"].isna().all() else "gap"
+
+
+def with_gaps(rows: pd.DataFrame) -> pd.DataFrame:
+    """Give the `counted` rows, and refuse a table in which some have no gap."""
+    rows = counted(rows)
+    if missing := int(rows["gap"].isna().sum()):
+        raise ValueError(
+            f"slopes and label costs need gaps, and {missing:,} of {len(rows):,} runs have none "
+            "because their task's optimum is unknown. Supply it as optimal_value under [env]"
+        )
+    return rows
+
+
+def failures_counted_as(rows: pd.DataFrame) -> str:
+    """Say what the failed runs among `counted` rows count as. It is empty if there are none."""
+    failed = rows[rows["failed"]]
+    gapless = failed[failed["gap"].isna()]
+    valued = len(gapless) and gapless["value"].count()
+    counts = {
+        "a gap of 1": len(failed) - len(gapless),
+        "the return of random actions": valued,
+        "missing": len(gapless) - valued,
+    }
+    return " or ".join(words for words, count in counts.items() if count)
 
 
 def groups(rows: pd.DataFrame, axes: list[str]) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
@@ -61,19 +117,34 @@ def groups(rows: pd.DataFrame, axes: list[str]) -> Iterator[tuple[dict[str, Any]
 
 
 def summarise(rows: pd.DataFrame) -> pd.DataFrame:
-    """For each cell: its mean gap with a standard error, its runs and failures, and its costs."""
-    return pd.DataFrame(
-        fixed
-        # First, because pandas leaves out the middle columns when it prints.
-        | {"gap": counted_gaps(group).mean(), "standard_error": counted_gaps(group).sem()}
-        | _counts(group)
-        | {name: group[name].mean() for name in cost_columns(rows)}
-        for fixed, group in groups(rows, axes_of(rows))
-    )
+    """For each cell: its mean gap with a standard error, its runs and failures, and its costs.
+
+    A cell with no gap has its mean `value` instead, which `standard_error` is then about, and its
+    mean `random_value` and `steps_used` if the rows have them.
+    """
+    rows, cells = counted(rows), []
+    for fixed, group in groups(rows, axes_of(rows)):
+        measure = measure_of(group)
+        extras = [name for name in VALUE_COLUMNS if measure == "value" and name in rows]
+        cells.append(
+            fixed
+            | {name: group[name].mean() for name in ("gap", *extras, *cost_columns(rows))}
+            | {"standard_error": group[measure].sem()}
+            | _counts(group)
+        )
+    table = pd.DataFrame(cells)
+    # The measures come first, because pandas leaves out the middle columns when it prints.
+    order = [*axes_of(rows), "gap", "value", "standard_error", "random_value", "runs", "failed"]
+    return table.filter(list(dict.fromkeys([*order, *cost_columns(rows), *table])))
 
 
 def curves(rows: pd.DataFrame, x: str) -> list[Curve]:
     """One for each value of the other axes. Seeds are resampled whole, since cells share them."""
+    return counted_curves(counted(rows), x)
+
+
+def counted_curves(rows: pd.DataFrame, x: str) -> list[Curve]:
+    """Give the `curves` of rows that are already `counted`, such as one line of a figure."""
     axes = axes_of(rows)
     checks.choice("axis", x, axes)
     if not is_quantity(rows[x]):
@@ -82,9 +153,9 @@ def curves(rows: pd.DataFrame, x: str) -> list[Curve]:
         raise ValueError("a run appears twice. Put what tells them apart in a column before seed")
     found = []
     for fixed, group in groups(rows, [axis for axis in axes if axis != x]):
-        gaps = group.assign(gap=counted_gaps(group)).pivot(index="seed", columns=x, values="gap")
-        points, means = gaps.columns.to_numpy(float), gaps.mean().to_numpy()
-        found.append(Curve(fixed, group, points, means, _resampled(gaps.to_numpy(), means)))
+        runs = group.pivot(index="seed", columns=x, values=measure_of(group))
+        points, means = runs.columns.to_numpy(float), runs.mean().to_numpy()
+        found.append(Curve(fixed, group, points, means, _resampled(runs.to_numpy(), means)))
     return found
 
 
@@ -134,7 +205,7 @@ def labels_to_reach(rows: pd.DataFrame, target: float) -> pd.DataFrame:
 
 def common_target(rows: pd.DataFrame) -> float:
     """The least mean gap that every curve reaches, rounded up to two digits."""
-    cells = summarise(rows)
+    cells = summarise(with_gaps(rows))
     others = [axis for axis in axes_of(rows) if axis != "labels"]
     gap = max(ZERO_GAP, *(group["gap"].min() for _, group in groups(cells, others)))
     unit = 10 ** (np.floor(np.log10(gap)) - 1)
@@ -142,7 +213,7 @@ def common_target(rows: pd.DataFrame) -> float:
 
 
 def _log_curves(rows: pd.DataFrame, x: str) -> list[Curve]:
-    found = curves(rows, x)
+    found = counted_curves(with_gaps(rows), x)
     if any(len(curve.x) < 2 or curve.x[0] <= 0 for curve in found):
         raise ValueError(f"every curve needs at least two values of {x}, all above 0")
     return found
@@ -157,11 +228,11 @@ def _crossing(x: np.ndarray, gaps: np.ndarray, target: float) -> float:
     return x[after - 1] * (x[after] / x[after - 1]) ** ((above - np.log(target)) / (above - below))
 
 
-def _resampled(gaps: Float[np.ndarray, "seeds points"], means: np.ndarray) -> np.ndarray:
-    random, present, filled = np.random.default_rng(0), ~np.isnan(gaps), np.nan_to_num(gaps)
+def _resampled(scores: Float[np.ndarray, "seeds points"], means: np.ndarray) -> np.ndarray:
+    random, present, filled = np.random.default_rng(0), ~np.isnan(scores), np.nan_to_num(scores)
     resampled = np.tile(means, (RESAMPLES, 1))
     for row in resampled:
-        times = np.bincount(random.integers(len(gaps), size=len(gaps)), minlength=len(gaps))
+        times = np.bincount(random.integers(len(scores), size=len(scores)), minlength=len(scores))
         # An unfinished sweep lacks some seeds at some points.
         runs = times @ present
         np.divide(times @ filled, runs, out=row, where=runs > 0)
