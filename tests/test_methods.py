@@ -13,7 +13,9 @@ from benchmarks import labels_report, labels_runs
 from regime_jax._core.tracing import take
 from regime_jax.design.dps import dps
 from regime_jax.design.rpo_explore import rpo_explore
-from regime_jax.pipeline.run import explore_stage, label_stage, prepare
+from regime_jax.pipeline.config import Asking, Exploring
+from regime_jax.pipeline.learner import explore_stage
+from regime_jax.pipeline.run import label_stage, prepare
 from regime_jax.reward import prior
 
 KEY = jax.random.key(0)
@@ -43,7 +45,8 @@ def runs(method):
 
 def asked(key, task, config):
     task, config = prepare(task, config)
-    return label_stage(key, task, explore_stage(key, task.mdp, config), config)
+    dynamics = explore_stage(key, task.mdp, config.stage(Exploring))
+    return label_stage(key, task, dynamics, config.stage(Asking), config.teacher, True)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +68,8 @@ def test_a_method_reports_its_costs_and_beats_random_actions(method, episodes, r
 def test_adaptive_improves_a_poor_model_and_maps_over_seeds():
     config = rj.Config("adaptive", labels=20, episodes=1, rounds=3, pool=402)
     found = jax.vmap(lambda key: asked(key, TASK, config))(jax.random.split(KEY, 2))
-    assert found.labels.shape == (2, 20)
-    assert found.rollouts == 3 * 402
+    assert found.answers.labels.shape == (2, 20)
+    assert found.dynamics.episodes.tolist() == [1 + 3 * 402] * 2
     for seed in range(2):
         assert rj.gap(TASK.mdp, TASK.theta, rj.plan(take(found.model, seed), TASK.theta)) < 0.05
 
@@ -100,7 +103,7 @@ def test_a_chain_sees_each_pairs_outcome():
         return rj.Chain(jnp.ones(1), propose, lambda _, difference: difference)
 
     result = asked(KEY, rj.Task(bandit, np.ones(1)), known(reverse, labels=4))
-    np.testing.assert_array_equal(result.differences[:, 0], [-1, 1, -1, 1])
+    np.testing.assert_array_equal(result.answers.differences[:, 0], [-1, 1, -1, 1])
 
 
 @pytest.mark.parametrize(

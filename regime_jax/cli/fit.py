@@ -86,8 +86,13 @@ def print_weights(weights: "Weights") -> None:
         weights.features, weights.theta, weights.standard_errors, weights.intervals, strict=True
     ):
         print(f"{name:<{width}}  {theta:>12.6g}  {error:>12.6g}  {low:.4g} to {high:.4g}")
+    print()
+    print_quality(weights)
+
+
+def print_quality(weights: "Weights") -> None:
     accuracy = weights.held_out_accuracy
-    print(f"\nLabels used: {weights.labels_used:,}")
+    print(f"Labels used: {weights.labels_used:,}")
     print("Held-out accuracy:", "too few labels" if math.isnan(accuracy) else f"{accuracy:.1%}")
     for note in weights.notes:
         print(note)

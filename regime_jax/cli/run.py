@@ -1,11 +1,14 @@
 """`regime run`: one whole run with a simulated teacher."""
 
+import dataclasses
+import functools
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from regime_jax.cli.shared import JsonOption, print_json, reuse_compiled_code
+from regime_jax.cli.shared import JsonOption, print_json, progress, reuse_compiled_code
 
 if TYPE_CHECKING:
     from regime_jax import Config, Result, Task
@@ -15,16 +18,44 @@ SHOWN_WEIGHTS = 16
 
 def run(
     env: Annotated[
-        str, typer.Option(metavar="NAME", help="A built-in task, a Gymnasium id or an .npz file.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="A built-in task, an .npz file, a Gymnasium id, or your own Gymnasium environment "
+            "as module:attribute. The simulated teacher follows its reward.",
+        ),
     ] = "gridworld",
-    method: Annotated[str, typer.Option(help="How comparisons are chosen.")] = "regime",
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="How comparisons are chosen. By default regime, or adaptive on landmarks."
+        ),
+    ] = None,
     labels: Annotated[int, typer.Option(help="Comparisons to ask for.")] = 200,
-    episodes: Annotated[int, typer.Option(help="Episodes of reward-free exploration.")] = 2000,
+    episodes: Annotated[
+        int | None,
+        typer.Option(help="Episodes of reward-free exploration. By default up to 2,000."),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Draws the task and the run.")] = 0,
     horizon: Annotated[int | None, typer.Option(help="Steps in an episode.")] = None,
     known_dynamics: Annotated[
         bool, typer.Option("--known-dynamics", help="Give the learner the true dynamics.")
     ] = False,
+    features: Annotated[
+        str | None,
+        typer.Option(
+            help="For Gymnasium, your function of (observation, action), as module:attribute."
+        ),
+    ] = None,
+    optimal_value: Annotated[
+        float | None, typer.Option(help="The best expected return, if you know it: it gives a gap.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the policy, for regime_jax.load.")
+    ] = None,
+    gif: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film one episode of the policy.")
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the result, as .png or .pdf.")
     ] = None,
@@ -35,98 +66,120 @@ def run(
 
     import regime_jax as rj
     from regime_jax._core import checks
+    from regime_jax.envs.loading import task_maker
+    from regime_jax.pipeline.run import prepare
 
     reuse_compiled_code()
     config = rj.Config(method, labels, episodes, known_dynamics)
     for_task, for_run = jax.random.split(
         jax.random.key(checks.count("seed", seed, least=0, most=2**32 - 1))
     )
-    task = rj.envs.load(env, for_task, horizon=horizon)
-    result = _run_with_progress(for_run, task, config)
-    summary = {"env": env, "method": method, "seed": seed} | _summary(task, result)
+    for path in filter(None, (save, gif, plot)):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    task = rj.envs.load(
+        env, for_task, horizon=horizon, **({"features": features} if features else {})
+    )
+    task, config = prepare(dataclasses.replace(task, optimal_value=optimal_value), config)
+    with progress():
+        result = _run_in_stages(for_run, task, config)
+    summary = {"env": env, "method": config.method, "seed": seed} | _summary(task, result)
     if json:
         print_json(summary)
     else:
         _print_report(summary)
     # After the report, so that a path that cannot be written loses no result.
+    if save is not None:
+        rj.save(save, result.policy)
     if plot is not None:
         rj.plots.save(rj.plots.run_report(task, result), plot)
+    if gif is not None:
+        table = task.mdp.traced and task_maker(env) is rj.envs.from_gymnasium
+        rj.plots.save_gif(gif, for_task, task, result.policy, env=env if table else None)
 
 
-def _run_with_progress(key: Any, task: "Task", config: "Config") -> "Result":
+def _run_in_stages(key: Any, task: "Task", config: "Config") -> "Result":
+    """`run`, a stage at a time, so that compiled stages can be announced too."""
     import jax
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from regime_jax.pipeline import run as experiment
+    from regime_jax._core.progress import LOGGER
+    from regime_jax._core.tracing import kernel
+    from regime_jax.pipeline.config import Asking, Exploring, Fitting
+    from regime_jax.pipeline.learner import explore_stage
+    from regime_jax.pipeline.run import finish_stage, label_stage
 
-    task, config = experiment.prepare(task, config)
-    columns = (
-        SpinnerColumn(finished_text="✓"),
-        TextColumn("{task.description}"),
-        TimeElapsedColumn(),
+    def stage(description: str, function: Any, *arguments: Any) -> Any:
+        LOGGER.info(description)
+        return jax.block_until_ready((kernel()(function) if traced else function)(key, *arguments))
+
+    traced = task.mdp.traced
+    exploring = "Using the known dynamics" if config.known_dynamics else "Exploring"
+    dynamics = stage(exploring, explore_stage, task.mdp, config.stage(Exploring))
+    asking = (task, dynamics, config.stage(Asking), config.teacher)
+    state = stage(
+        "Asking the simulated teacher", functools.partial(label_stage, traced=traced), *asking
     )
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-
-        def stage(description: str, function: Any, *arguments: Any) -> Any:
-            row = progress.add_task(description, total=1)
-            output = jax.block_until_ready(function(key, *arguments, config))
-            progress.advance(row)
-            return output
-
-        exploring = f"Exploring for {config.episodes:,} episodes, without rewards"
-        belief = stage(
-            "Using the known dynamics" if config.known_dynamics else exploring,
-            experiment.explore_stage,
-            task.mdp,
-        )
-        asking = f"Choosing {config.labels:,} comparisons for a simulated teacher"
-        evidence = stage(asking, experiment.label_stage, task, belief)
-        return stage("Fitting a reward, and planning", experiment.finish_stage, task, evidence)
+    return stage("Fitting a reward, and planning", finish_stage, task, state, config.stage(Fitting))
 
 
 def _summary(task: "Task", result: "Result") -> dict[str, Any]:
     import numpy as np
 
-    scalars = {
-        name: np.asarray(field).item()
-        for name, field in vars(result).items()
-        if getattr(field, "ndim", None) == 0
-    }
-    theta = np.asarray(result.theta)
+    scalars = {name: np.asarray(number).item() for name, number in result.numbers().items()}
+    if result.reward_map is not None:
+        return scalars | {"features": None, "theta": None, "true_theta": None}
+    theta, true = np.asarray(result.theta), None if callable(task.theta) else np.asarray(task.theta)
     names = task.feature_names or [f"feature {index}" for index in range(theta.shape[-1])]
-    return scalars | {"features": list(names), "theta": theta, "true_theta": np.asarray(task.theta)}
+    return scalars | {"features": list(names), "theta": theta, "true_theta": true}
 
 
 def _print_report(summary: dict[str, Any]) -> None:
+    print("{env}, {method}, seed {seed}".format(**summary))
+    known, exact = math.isfinite(summary["optimal_value"]), summary["value_error"] == 0
+    if known:
+        print(
+            f"  gap     {summary['gap']:.3f}   (0 is optimal, 1 is no better than random actions)"
+        )
     print(
-        "\n{env}, {method}, seed {seed}\n"
-        "  gap     {gap:.3f}   (0 is optimal, 1 is no better than random actions)\n"
-        "  value   {value:.3f}   (the optimum is {optimal_value:.3f})\n"
-        "  cost    {labels_used:,} simulated labels in {rounds} round(s), "
-        "and {episodes_used:,} episodes".format(**summary)
+        f"  value   {summary['value']:.{3 if abs(summary['value']) < 100 else 1}f}"
+        + ("" if exact else f" ± {summary['value_error']:.2g}, over fresh episodes")
+        + f"   (random actions get {summary['random_value']:.4g}"
+        + (f", and the optimum is {summary['optimal_value']:.4g})" if known else ")")
     )
-    learned, true = summary["theta"], summary["true_theta"]
-    if learned.ndim == true.ndim == 1 and len(true) <= SHOWN_WEIGHTS:
-        width = max(len("feature"), *map(len, summary["features"]))
-        print(f"\n  {'feature':{width}}   learned      true")
-        for name, ours, theirs in zip(summary["features"], learned, true, strict=True):
-            print(f"  {name:{width}} {ours:9.3f} {theirs:9.3f}")
-        if 0 < summary["rank"] < len(true):
-            print(
-                "\nSome mix of the features is the same in every trajectory compared, so the "
-                "learned weights\nmay differ from the true ones along it."
-            )
+    print(
+        "  cost    {labels_used:,} simulated labels in {rounds} round(s), "
+        "and {episodes_used:,} episodes of {steps_used:,} steps in all".format(**summary)
+    )
+    if summary["theta"] is None:
+        print("\nThe reward was learned on generic features. --plot FILE draws it.")
+    else:
+        _print_weights(summary)
     if summary["rank"] == 0:
         print("\nNothing was learned: no labelled comparison had sides that differ.")
     if not summary["converged"]:
         print("\nThe reward fit did not converge, so its weights are not to be trusted.")
+    if summary["model_suspect"]:
+        print(
+            f"\nThe model looks wrong: it misses what happens by {summary['model_error']:.0%}, "
+            "so the policy may be poor. Explore for more episodes."
+        )
+
+
+def _print_weights(summary: dict[str, Any]) -> None:
+    learned, true = summary["theta"], summary["true_theta"]
+    if learned.ndim == 1 and len(learned) <= SHOWN_WEIGHTS and (true is None or true.ndim == 1):
+        width = max(len("feature"), *map(len, summary["features"]))
+        print(f"\n  {'feature':{width}}   learned{'' if true is None else '      true'}")
+        for row, name in enumerate(summary["features"]):
+            print(
+                f"  {name:{width}} {learned[row]:9.3f}", "" if true is None else f"{true[row]:9.3f}"
+            )
+        if 0 < summary["rank"] < len(learned):
+            print(
+                "\nSome mix of the features is the same in every trajectory compared, so the "
+                "learned weights\nmay differ from the true ones along it."
+            )
     if summary["separated"]:
         print(
             "\nSome features decided every comparison: their signs are known, but not their sizes."
-        )
-    if summary["model_suspect"]:
-        print(
-            f"\nThe model looks wrong: its predictions miss by {summary['model_error']:.0%} of the "
-            "features' spread. Explore for more episodes, or use richer features."
         )

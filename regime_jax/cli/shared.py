@@ -1,12 +1,19 @@
-"""What the commands have in common: JSON output and the cache of compiled code."""
+"""What the commands have in common: JSON output, progress and the cache of compiled code."""
 
+import contextlib
 import json
+import logging
 import math
 import os
+import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+LINE_SECONDS = 5
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -24,6 +31,34 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[None]:
+    """Show the library's progress on standard error: a live line on a terminal, or else a log."""
+    from rich.console import Console
+
+    console, logger, stage, due = Console(stderr=True), logging.getLogger("regime_jax"), "", 0.0
+
+    def show(record: logging.LogRecord) -> bool:
+        nonlocal stage, due
+        text = record.getMessage()
+        if status is not None:
+            status.update(text)
+        elif text.partition(":")[0] != stage or time.monotonic() > due:
+            stage, due = text.partition(":")[0], time.monotonic() + LINE_SECONDS
+            print(text, file=sys.stderr, flush=True)
+        return False
+
+    level = logger.level
+    with console.status("Starting") if console.is_terminal else contextlib.nullcontext() as status:
+        logger.setLevel(logging.INFO)
+        logger.addFilter(show)
+        try:
+            yield
+        finally:
+            logger.removeFilter(show)
+            logger.setLevel(level)
 
 
 def reuse_compiled_code() -> None:

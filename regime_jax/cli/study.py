@@ -10,8 +10,13 @@ from typing import Annotated
 import typer
 
 from regime_jax import study
-from regime_jax.cli.fit import column_list, print_weights, split_names
-from regime_jax.cli.shared import JsonOption, print_json, reuse_compiled_code
+from regime_jax.cli.fit import column_list, print_quality, print_weights, split_names
+from regime_jax.cli.shared import (
+    JsonOption,
+    print_json,
+    reuse_compiled_code,
+)
+from regime_jax.cli.shared import progress as showing_progress
 
 app = typer.Typer(
     help="Run a labelling study with people, in a folder of plain files.",
@@ -20,7 +25,10 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
-Pairs = Annotated[int, typer.Option(help="How many pairs to ask about in this round.")]
+Pairs = Annotated[
+    int | None,
+    typer.Option(help="The pairs in this round. By default 50, or 8 with generic features."),
+]
 
 
 @app.command()
@@ -37,7 +45,8 @@ def new(
         str | None,
         typer.Option(
             help="Your function of (observation, action), as module:attribute. It returns a dict "
-            "of numbers by name, or a list. By default the environment's method `features`."
+            "of numbers by name, or a list. By default the environment's method `features`, "
+            "or else generic features."
         ),
     ] = None,
     pool: Annotated[
@@ -50,42 +59,57 @@ def new(
     columns: Annotated[
         list[str] | None, column_list("The pool's features. By default every numeric column.")
     ] = None,
-    pairs: Pairs = 50,
+    pairs: Pairs = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same pairs.")] = 0,
     horizon: Annotated[
         int | None, typer.Option(help="The most steps in an episode. By default its own limit.")
     ] = None,
     episodes: Annotated[
         int | None,
-        typer.Option(help="Episodes to explore. By default 2,000, or 300 in your own environment."),
+        typer.Option(help="Episodes to explore. By default up to 2,000."),
     ] = None,
     frames: Annotated[
         bool, typer.Option(help="Show what your environment renders, if it renders rgb_array.")
     ] = True,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="How pairs are chosen: a name, or module:attribute. By default adaptive."
+        ),
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Explore, choose the first pairs, and write queries.csv and label.html."""
     reuse_compiled_code()
-    progress = study.new(
-        folder,
-        env=env,
-        features=features,
-        pool=pool,
-        columns=split_names(columns),
-        pairs=pairs,
-        seed=seed,
-        horizon=horizon,
-        episodes=episodes,
-        frames=frames,
-    )
+    with showing_progress():
+        progress = study.new(
+            folder,
+            env=env,
+            features=features,
+            pool=pool,
+            columns=split_names(columns),
+            pairs=pairs,
+            seed=seed,
+            horizon=horizon,
+            episodes=episodes,
+            frames=frames,
+            method=method,
+        )
     _announce(folder, progress, json)
 
 
 @app.command("next")
-def next_round(folder: Folder, pairs: Pairs = 50, json: JsonOption = False) -> None:
+def next_round(
+    folder: Folder,
+    pairs: Pairs = None,
+    episodes: Annotated[int | None, typer.Option(help="First explore for this many more.")] = None,
+    json: JsonOption = False,
+) -> None:
     """Add a round of pairs, chosen in the light of the answers imported so far."""
     reuse_compiled_code()
-    _announce(folder, study.next_round(folder, pairs=pairs), json)
+    with showing_progress():
+        progress = study.next_round(folder, pairs=pairs, episodes=episodes)
+    _announce(folder, progress, json)
 
 
 @app.command("import")
@@ -146,24 +170,32 @@ def export(
 def fit(folder: Folder, json: JsonOption = False) -> None:
     """Fit the reward, say what more labels could gain, and save a policy."""
     reuse_compiled_code()
-    report = study.fit(folder)
+    with showing_progress():
+        report = study.fit(folder)
     if json:
         print_json(dataclasses.asdict(report))
         return
-    print_weights(report)
+    if study.status(folder).features:
+        print_weights(report)
+    else:
+        print_quality(report)
     agreement = report.agreement
     if agreement.shared_pairs:
         alpha = "" if math.isnan(agreement.alpha) else f" (alpha {agreement.alpha:.2f})"
         print(f"Agreement: {agreement.rate:.1%} on {agreement.shared_pairs:,} shared pairs{alpha}")
     else:
         print("Agreement: no pair has two labellers")
-    print(
-        f"More labels could still gain {report.remaining_value:.3g} in return on average, "
-        f"and at most {report.remaining_value_upper:.3g} with 90% probability."
-    )
-    if report.saved:
-        print(f"The best choice so far gains {report.value_gained:.3g} over chance.")
-        print(f"Saved {report.saved}")
+    if report.saved and not math.isnan(report.value_gained):
+        error = f" ± {report.value_gained_error:.2g}" if report.value_gained_error > 0 else ""
+        print(f"The best choice so far gains {report.value_gained:.3g}{error} over chance.")
+    if not math.isnan(report.remaining_value):
+        print(
+            f"More labels could still gain {report.remaining_value:.3g} in return on average; "
+            f"the chance of more than {report.remaining_value_upper:.3g} is about one in ten."
+        )
+    print(report.advice)
+    for path in filter(None, (report.saved, report.picture)):
+        print(f"Saved {path}")
 
 
 def _print_progress(progress: "study.Status") -> None:
@@ -178,6 +210,6 @@ def _announce(folder: Path, progress: "study.Status", json: bool) -> None:
         print_json(dataclasses.asdict(progress))
         return
     _print_progress(progress)
-    print("Features:", textwrap.shorten(", ".join(progress.features), 400))
+    print("Features:", textwrap.shorten(", ".join(progress.features) or "generic", 400))
     print(f"Send out {folder / 'label.html'}, or fill in `answer` in {folder / 'queries.csv'}.")
     print(f"Then run: regime study import {shlex.quote(str(folder))} FILE...")

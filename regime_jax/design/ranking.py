@@ -3,14 +3,14 @@
 import functools
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 from regime_jax.design.pool import pick_pairs
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
 
 def ranking(
-    key: PRNGKeyArray, knowledge: Knowledge, pairs: int, asked: Int[Array, "n 2"] | None = None
+    key: PRNGKeyArray, knowledge: Knowledge, pairs: int, asked: Int[ArrayLike, "n 2"] | None = None
 ) -> Pool:
     """Run nothing, and pick the pairs of kept episodes that say most about their order."""
     pick = functools.partial(

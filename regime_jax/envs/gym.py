@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +12,7 @@ from regime_jax._core import checks
 from regime_jax.mdp.constructors import sparse_mdp
 from regime_jax.pipeline.task import Task
 from regime_jax.worlds.features import Featurizer, sees_outcome
+from regime_jax.worlds.making import maker, resolve
 from regime_jax.worlds.python import PythonWorld, time_limit
 from regime_jax.worlds.rewards import RewardLog
 
@@ -38,7 +38,7 @@ def from_gymnasium(
     env_or_id: Any,
     *,
     horizon: int | None = None,
-    features: ArrayLike | Callable[..., Any] | None = None,
+    features: ArrayLike | Callable[..., Any] | str | None = None,
     optimal_value: float | None = None,
 ) -> Task:
     """A task whose true reward is the environment's own.
@@ -47,7 +47,8 @@ def from_gymnasium(
     more state in which ended episodes rest. Any other is stepped as Python.
 
     Args:
-        env_or_id: an environment, its id, or a function that makes it. An id or a function lets
+        env_or_id: an environment, its id, or a function that makes it; code may be given
+            as "module:attribute". An id or a function lets
             many copies step side by side, which is faster.
         horizon: H; by default the environment's time limit.
         features: a function `(observation, action)` or `(observation, action, next_observation)`;
@@ -56,19 +57,14 @@ def from_gymnasium(
             default there is one indicator for each distinct reward.
         optimal_value: the best expected return, if you know it. A table gives it.
     """
-    maker = functools.partial(make, env_or_id) if isinstance(env_or_id, str) else env_or_id
-    is_instance = hasattr(maker, "unwrapped") and not isinstance(maker, type)
-    environment = maker() if callable(maker) and not is_instance else maker
-    if not hasattr(environment, "unwrapped"):
-        raise ValueError(f"env_or_id must be a Gymnasium environment or id, not {env_or_id!r}")
+    make = maker(env_or_id)
+    environment, features = make(), resolve(features)
     try:
         task = from_table(environment, horizon, features)
     except NoTable as reason:
         if features is not None and not callable(features):
             raise ValueError(f"{reason}, so its features must be a function") from None
-        world = PythonWorld.of(
-            (lambda: maker) if is_instance else maker, Featurizer(features), horizon
-        )
+        world = PythonWorld.of(make, Featurizer(features), horizon)
         task = Task(*RewardLog.beside(world), tuple(world.feature_names) or None)
     return dataclasses.replace(task, optimal_value=optimal_value)
 
@@ -106,20 +102,6 @@ def from_table(environment: Any, horizon: int | None, features: Any = None) -> T
         action_mask=None if allowed.all() else with_end(allowed),
     )
     return Task(mdp, checks.floats("theta", theta), names)
-
-
-def make(name: str, **settings: Any) -> Any:
-    """`gymnasium.make`, with its failures as plain messages."""
-    try:
-        import gymnasium
-    except ImportError:
-        raise ValueError(
-            f"{name!r} is not built in, and Gymnasium is not installed: pip install gymnasium"
-        ) from None
-    try:
-        return gymnasium.make(name, **settings)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from None
 
 
 def _read(listing: Any, states: int, actions: int) -> Table:
@@ -192,7 +174,7 @@ def _check_against_steps(name: str, environment: Any, table: Table) -> Bool[np.n
     if known.any() and (live.any(1) & ~known).any():
         refuse("it has an action mask, which random actions do not show for every state")
     # Nor do they meet a rare reward, so the environment is put in the states that give each.
-    levels = np.unique(table.rewards[live]) if hasattr(core, "s") else []
+    levels: Any = np.unique(table.rewards[live]) if hasattr(core, "s") else []
     for level in levels[: CHECKED_STEPS // STEPS_FOR_EACH_REWARD]:
         pairs = np.argwhere(live & (table.rewards == level).any(-1))
         for state, action in generator.choice(pairs, STEPS_FOR_EACH_REWARD).tolist():

@@ -48,7 +48,7 @@ def task_maker(name: str) -> Callable[..., Task]:
     """The function that makes a named task: from a key if it is built in, or else from the name."""
     if name.lower().endswith(".npz") or (name not in BUILT_IN and os.path.isfile(name)):
         return from_npz
-    if re.fullmatch(r".+-v\d+|[A-Z].*", name) and name.lower() not in BUILT_IN:
+    if re.fullmatch(r".+-v\d+|[A-Z].*|[\w.]+:.+", name) and name.lower() not in BUILT_IN:
         return from_gymnasium
     return BUILT_IN[checks.choice("task", name, BUILT_IN)]
 
@@ -60,7 +60,8 @@ def from_npz(
 
     It holds `features`, `initial`, `horizon`, `theta`, and one of: `transitions`; `successors`
     (with `probabilities`, unless each pair has one successor); `measures`. `terminal`,
-    `per_outcome`, `action_mask` and `feature_names` are optional. Without `needs_theta`, a missing θ is zero.
+    `per_outcome`, `action_mask` and `feature_names` are optional.
+    Without `needs_theta`, a missing θ is zero.
     """
     arrays = read_arrays(path)
     if "regime_jax" in arrays:

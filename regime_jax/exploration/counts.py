@@ -80,7 +80,8 @@ class Counts:
     def _optimist(self) -> Optimist:
         counts = jax.lax.stop_gradient(self)
         model = counts._model(repaired=False)
-        assert counts.optimism is not None and (widths := model.widths) is not None
+        widths = model.widths
+        assert counts.optimism is not None and widths is not None
         return counts.optimism.plan(
             model.states,
             lambda step, values: (model.backup(step, values), at(widths, step)),
@@ -154,8 +155,9 @@ class Counts:
         left = jnp.arange(self.horizon, 0, -1)[:, None, None]
         hopes = jnp.where(untried, jnp.maximum(best, best * left), rewards)
         # An untried action stays in place, so its credit must end the episode to count once.
-        table = model.dynamics.probabilities * ~untried[:, None]  # type: ignore[union-attr]
-        dynamics = dataclasses.replace(model.dynamics, probabilities=table)  # type: ignore[call-arg]
+        dynamics: Any = model.dynamics
+        table = dynamics.probabilities * ~untried[:, None]
+        dynamics = dataclasses.replace(dynamics, probabilities=table)
         hoped = solve(dataclasses.replace(model, dynamics=dynamics), hopes)[0]
         return jnp.maximum(hoped - solve(model, rewards)[0], 0) * untried.any()
 

@@ -77,8 +77,7 @@ def explore(
     checks.storage(f"{episodes:,} episodes", episodes, world.horizon, each + 4)
     found = _explore(checks.key(key), world, episodes, name, paper, (beta, penalty, growth), resume)
     if world.continuous and not checks.is_traced(found):
-        numbers = found.model.basis if sampled else found.trajectories.features
-        if not np.isfinite(numbers).all():
+        if not np.isfinite(getattr(found.model, "basis", found.trajectories.features)).all():
             raise ValueError("the simulator's features or basis gave a number that is not finite")
     return found
 

@@ -135,10 +135,10 @@ def regression_weights(offsets: Float[Array, "n K Q"], prior: Float[Array, "K Q"
     def conjugate_gradient(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, direction = state
         image = jnp.sum(centred * (prior * along(direction)), 1) + ridge * direction
-        square = sum(residual**2)
-        length = safe_divide(square, sum(direction * image) + 1e-30)
+        square = jnp.sum(residual**2, 0)
+        length = safe_divide(square, jnp.sum(direction * image, 0) + 1e-30)
         residual = residual - length * image
-        turn = safe_divide(sum(residual**2), square + 1e-30)
+        turn = safe_divide(jnp.sum(residual**2, 0), square + 1e-30)
         return solution + length * direction, residual, residual + turn * direction
 
     steps = min(len(offsets), SOLVER_STEPS)

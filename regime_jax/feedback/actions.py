@@ -75,9 +75,9 @@ class Actions:
         checked: int,
     ) -> Round:
         found, episodes = _collect(key, world, choice)
-        sides = (_side(choice.model, found, actions) for actions in (found.first, found.second))
+        first, second = (_side(choice.model, found, side) for side in (found.first, found.second))
         forecast = choice.differences[:checked], found.differences[:checked]
-        return Round(Queries(*sides, found.differences), episodes, *forecast)
+        return Round(Queries(first, second, found.differences), episodes, *forecast)
 
     def fit(
         self, differences: Array, labels: Array, counts: Array, model: MDP, **settings: Any

@@ -37,7 +37,7 @@ class Teacher:
     discount: ArrayLike = 1.0
 
     def __call__(self, key: PRNGKeyArray, queries: Queries, theta: Any) -> Float[Array, "N"]:
-        """Label the queries under `theta`, which is a task's: weights, or a function of episodes."""
+        """Label the queries under a task's `theta`: weights, or a function of episodes."""
         if not isinstance(queries, Queries):
             raise ValueError(f"queries must be a result of collect, not {type(queries).__name__}")
         theta = checked_reward(theta, *queries.first.features.shape[-2:])

@@ -29,6 +29,17 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def check_version(path: str | os.PathLike[str], found: object, newest: int) -> None:
+    """Refuse a format that this release cannot read. It reads every one up to its own."""
+    if not isinstance(found, int | np.integer) or found < 1:
+        raise ValueError(f"{path} is damaged: it has no format version")
+    if found > newest:
+        raise ValueError(
+            f"{path} has format version {found}, and this release reads up to {newest}. "
+            "Upgrade regime-jax to read it"
+        )
+
+
 def read_arrays(path: str | os.PathLike[str], *only: str) -> dict[str, np.ndarray]:
     """An .npz file's arrays, or `only` some. Pickled objects are refused: they can run code."""
     with open(path, "rb") as file:

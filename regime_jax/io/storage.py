@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from regime_jax._core.tracing import RECORDS
-from regime_jax.io.files import atomic_write, read_arrays
+from regime_jax.io.files import atomic_write, check_version, read_arrays
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "regime_jax"
 
 
@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
             arrays[name := f"array_{len(arrays)}"] = np.asarray(node)
             return {"array": name}
         if callable(node) and not dataclasses.is_dataclass(node):
-            raise ValueError("cannot save a function: of a simulator, save the learned model")
+            raise ValueError("cannot save a function: of an environment, save the learned model")
         if dataclasses.is_dataclass(node) and RECORDS.get(type(node).__name__) is type(node):
             fields = {
                 field.name: encode(getattr(node, field.name)) for field in dataclasses.fields(node)
@@ -63,8 +63,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     if HEADER not in arrays:
         raise ValueError(f"{path} was not written by regime_jax.save")
     header = json.loads(str(arrays[HEADER]))
-    if header["format"] > FORMAT:
-        raise ValueError(f"{path} has format {header['format']}: upgrade regime_jax to read it")
+    check_version(path, header["format"], FORMAT)
     # Importing the pipeline registers every record that the core can save.
     importlib.import_module("regime_jax.pipeline.run")
 
@@ -78,7 +77,10 @@ def load(path: str | os.PathLike[str]) -> Any:
             case {"record": name, "fields": fields}:
                 if name not in RECORDS:
                     raise ValueError(f"{path} holds a {name}: import the module that defines it")
-                return RECORDS[name](**{field: decode(item) for field, item in fields.items()})
+                values = {field: decode(item) for field, item in fields.items()}
+                return RECORDS[name](
+                    **(_from_format_1(name, values) if header["format"] == 1 else values)
+                )
             case {"dict": items}:
                 return {decode(name): decode(item) for name, item in items}
             case {"list": items}:
@@ -88,3 +90,15 @@ def load(path: str | os.PathLike[str]) -> Any:
         return node
 
     return decode(header["value"])
+
+
+def _from_format_1(name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    if name == "Exploration":
+        # The explorer's settings and state stood beside its statistics, and are now among them.
+        statistics, state = fields.pop("statistics"), fields.pop("state")
+        parts = {"optimism": fields.pop("optimism")} | ({} if state is None else {"state": state})
+        return fields | {"planner": dataclasses.replace(statistics, **parts)}
+    if name == "Result":
+        # Only advantages have weights for each step and yet comparisons of one step each.
+        return fields | {"rewarded": fields["differences"].ndim != fields["theta"].ndim}
+    return fields

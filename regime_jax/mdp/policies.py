@@ -63,14 +63,17 @@ class Acting:
             action_mask: the environment's `info["action_mask"]`, if it has one.
             world: only for a policy that is linear in a world's features, which it does not hold.
         """
-        if not 0 <= checks.count("step", step, least=-(2**31)) < self.horizon:
-            raise ValueError(f"step is {step}, but the policy plans steps 0 to {self.horizon - 1}")
+        self.check_step(step)
         state = self.state(observation if self.spaces is None else self.spaces.state(observation))
         allowed = None if action_mask is None else np.asarray(action_mask, bool)
         action = int(
             _most_probable(self, world if isinstance(self, Linear) else None, step, state, allowed)
         )
         return action if self.spaces is None else self.spaces.action(action)
+
+    def check_step(self, step: int) -> None:
+        if not 0 <= checks.count("step", step, least=-(2**31)) < self.horizon:
+            raise ValueError(f"step is {step}, but the policy plans steps 0 to {self.horizon - 1}")
 
     @property
     def horizon(self) -> int:
@@ -82,7 +85,7 @@ class Acting:
 
 
 @kernel()
-def _most_probable(policy: Policy, world: Any, step: Any, state: Any, allowed: Any) -> Array:
+def _most_probable(policy: Any, world: Any, step: Any, state: Any, allowed: Any) -> Array:
     return policy.distribution(world, step, state, allowed).argmax()
 
 
@@ -148,8 +151,8 @@ class Linear(Acting):
 
     def checked(self, world: Any) -> Any:
         weights = checks.finite("policy.weights", self.weights)
-        sizes = {"[H, d + extra basis]": (world.horizon, world.basis_size)}
-        checks.shape("policy.weights", weights, sizes)
+        sizes = world.horizon, world.basis_size
+        checks.shape("policy.weights", weights, {"[H, d + extra basis]": sizes})
         return type(self)(**vars(self) | {"weights": weights})
 
 

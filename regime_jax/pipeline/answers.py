@@ -86,7 +86,7 @@ class Answers:
     def with_labels(
         self, ids: Int[Array, "N"], differences: Float[Array, "N *H d"], labels: Float[Array, "N"]
     ) -> "Answers":
-        """Replace these questions' answers. NaN replaces nothing, and a repeated id counts twice."""
+        """Replace these questions' answers. NaN replaces nothing. A repeated id counts twice."""
         given = ~jnp.isnan(labels)
         counts = jnp.zeros_like(self.counts).at[ids].add(given.astype(labels.dtype))
         sums = jnp.zeros_like(self.labels).at[ids].add(jnp.where(given, labels, 0))

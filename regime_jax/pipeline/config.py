@@ -138,7 +138,7 @@ class Config:
         """The same settings, with every leaf checked and made a float array."""
         if not callable(self.teacher):
             raise ValueError(
-                f"teacher must be a function (key, queries, theta), not {type(self.teacher).__name__}"
+                f"teacher must be a function (key, queries, theta), not {self.teacher!r}"
             )
         leaves = {
             name: checks.scalar(name, getattr(self, name), positive=positive)
@@ -166,8 +166,8 @@ class Config:
         needs_tables = bool(self.per_step) or self.policy_class == "log-linear"
         planner = planner_name(world, self.planner, prefer_ridge=tuned or paper or needs_tables)
         method = self.method or ("adaptive" if planner == "landmarks" else "regime")
-        episodes = EPISODES
-        if planner == "landmarks" or not world.traced:
+        episodes = EPISODES if self.episodes is None else self.episodes
+        if self.episodes is None and (planner == "landmarks" or not world.traced):
             budget = LANDMARK_BUDGET if planner == "landmarks" else PYTHON_BUDGET
             episodes = episodes_within(budget, world.horizon)
         # Whether Algorithm 2 applies depends on the model too, so None leaves that open.
@@ -175,7 +175,7 @@ class Config:
         settled = self.checked().replace(
             method=method,
             planner=planner,
-            episodes=episodes if self.episodes is None else self.episodes,
+            episodes=0 if self.known_dynamics else episodes,
             per_step=bool(self.per_step),
             policy_class=self.policy_class or (None if second else "all"),
         )

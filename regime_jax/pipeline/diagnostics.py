@@ -66,7 +66,7 @@ class Forecast:
             (self.predicted, self.realised, self.episodes),
             jax.lax.stop_gradient((predicted, realised, steps)),
         )
-        return Forecast(*rows, self.count + size)
+        return Forecast(rows[0], rows[1], rows[2], self.count + size)
 
     def with_policies(self, model: Any, policies: Policies, episodes: Trajectory) -> "Forecast":
         """Add the episodes that begin with one of each of these policies."""

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
@@ -51,7 +52,7 @@ class Dynamics:
             return self
         return dataclasses.replace(self, model=planner.model(), planner=planner)
 
-    def spent(self, episodes: int, steps: Any) -> "Dynamics":
+    def spent(self, episodes: Any, steps: Any) -> "Dynamics":
         steps = self.steps + jnp.asarray(steps, jnp.int32)
         return dataclasses.replace(self, episodes=self.episodes + episodes, steps=steps)
 
@@ -94,3 +95,14 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
     if not found.model.costly:
         return dynamics
     return dataclasses.replace(dynamics, kept=take(ran, np.arange(KEPT) * count // KEPT))
+
+
+@stage("count")
+def explore_further(key: PRNGKeyArray, world: World, dynamics: Dynamics, count: int) -> Dynamics:
+    if dynamics.planner is None:
+        raise ValueError("this model was given and not explored, so it cannot be explored further")
+    planner, ran = dynamics.planner.explore(
+        jax.random.fold_in(key, dynamics.episodes), world, range(count)
+    )
+    spent = dynamics.spent(count, ran.active.sum())
+    return dataclasses.replace(spent, model=planner.model(), planner=planner)

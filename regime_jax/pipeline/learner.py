@@ -13,13 +13,23 @@ from regime_jax._core import checks
 from regime_jax._core.tracing import concatenated, record, take
 from regime_jax.design.log_linear import select_log_linear_pairs
 from regime_jax.design.regime import MAX_PAIRS, MAX_WEIGHTS, theta_shape
+from regime_jax.exploration.explorer import MAX_EPISODES
 from regime_jax.feedback.pairs import play
-from regime_jax.interfaces import Knowledge, Model, OptimalFor, Policy, Pool, Queries, World
+from regime_jax.interfaces import (
+    Knowledge,
+    Model,
+    OptimalFor,
+    Policy,
+    Pool,
+    Queries,
+    Trajectory,
+    World,
+)
 from regime_jax.mdp.rollouts import checked_world, stage
 from regime_jax.pipeline.answers import Answers
 from regime_jax.pipeline.config import Asking, Config, Exploring, Fitting
 from regime_jax.pipeline.diagnostics import CHECKED_ROLLOUTS, Forecast, model_error
-from regime_jax.pipeline.dynamics import KEPT, Dynamics, learn_dynamics
+from regime_jax.pipeline.dynamics import KEPT, Dynamics, explore_further, learn_dynamics
 from regime_jax.pipeline.paper import design_ridge, with_constants
 from regime_jax.pipeline.trials import Trial, tried
 from regime_jax.planning.log_linear import plan_log_linear
@@ -52,6 +62,10 @@ class State:
     def model(self) -> Model:
         return self.dynamics.model
 
+    def keeping(self, episodes: Trajectory | None) -> "State":
+        """The state with other episodes for pools to choose among."""
+        return dataclasses.replace(self, dynamics=dataclasses.replace(self.dynamics, kept=episodes))
+
     def prefix(self, labels: int) -> "State":
         """What a nested design would have left with fewer labels."""
         asked, dynamics = self.answers.room, self.dynamics
@@ -67,23 +81,20 @@ class Outcome:
 
     Attributes:
         theta: the learned reward; for action comparisons, the advantage weights.
-        model: the one that the policy was planned on, after any trials.
+        dynamics: what is known of the world, after any trials.
         trial: the policy's promised and real return, where the model is an approximation.
         model_error: with a trial, the share of the promised gain that was not delivered. Without,
             the systematic error of the model's predicted features, as a share of their spread.
         model_suspect: that error is large, and is not noise.
-        episodes_used: every episode so far, those of the trials included.
     """
 
     policy: Policy
     theta: Float[Array, "*H d"]
     fit: Fit
-    model: Model
+    dynamics: Dynamics
     trial: Trial | None
     model_error: Float[Array, ""]
     model_suspect: Bool[Array, ""]
-    episodes_used: Int[Array, ""]
-    steps_used: Int[Array, ""]
 
 
 class Learner:
@@ -168,9 +179,15 @@ class Learner:
         """Fit the answers and plan. Where the model is an approximation, try the plan for real."""
         return conclude(checks.key(key), self.world, _checked(state), self.config.stage(Fitting))
 
-    def belief(self, state: State) -> Posterior:
-        """The posterior over the reward, given the answers so far."""
-        return _belief(_checked(state))
+    def explore(self, key: PRNGKeyArray, state: State, episodes: int) -> State:
+        """Explore for more episodes, between rounds."""
+        count = checks.count("episodes", episodes, most=MAX_EPISODES)
+        dynamics = explore_further(checks.key(key), self.world, _checked(state).dynamics, count)
+        return dataclasses.replace(state, dynamics=dynamics)
+
+    def posterior(self, state: State) -> Posterior:
+        """The belief about the reward, given the answers so far."""
+        return belief(_checked(state))
 
 
 def _checked(state: State) -> State:
@@ -231,7 +248,7 @@ def _ask(
 ) -> tuple[State, Queries]:
     keys, method, dynamics = round_keys(key, state.rounds), settings.chooser, state.dynamics
     if not opening:
-        state = dataclasses.replace(state, posterior=_belief(state))
+        state = dataclasses.replace(state, posterior=belief(state))
     knowledge = _knowledge(world, state, settings, opening)
     choice = _choose(keys[0], knowledge, pairs, settings, dynamics)
     if method.fixed_pool:
@@ -240,7 +257,7 @@ def _ask(
     if rounds == 1:
         for_episodes = jax.lax.select(state.rounds == 0, jax.random.split(key)[0], for_episodes)
     checked = 0 if state.forecast is None else max(2, state.forecast.room // rounds)
-    queries, episodes, *forecast = settings.feedback.questions(
+    queries, episodes, predicted, realised = settings.feedback.questions(
         for_episodes, world, knowledge, choice, pairs, dynamics.kept, checked
     )
     steps = jnp.zeros(pairs, jnp.int32)
@@ -251,12 +268,12 @@ def _ask(
         if _learns(choice, settings):
             dynamics = _keeping(world, dynamics.absorb(world, episodes), episodes)
     answers, ids = state.answers.with_questions(queries.differences, steps)
-    checks_so_far = state.forecast and state.forecast.added(*forecast, episodes)
+    checks_so_far = state.forecast and state.forecast.added(predicted, realised, episodes)
     state = State(dynamics, answers, state.posterior, checks_so_far, state.rounds + 1)
     return state, dataclasses.replace(queries, ids=ids)
 
 
-def _belief(state: State) -> Posterior:
+def belief(state: State) -> Posterior:
     answers, earlier, model = jax.lax.stop_gradient((state.answers, state.posterior, state.model))
     data = answers.differences, answers.labels
     return posterior(*data, weights=answers.counts, scale=model.feature_scale(), start=earlier)
@@ -347,5 +364,4 @@ def conclude(key: PRNGKeyArray, world: World, state: State, settings: Fitting) -
         error, suspect = trial.shortfall, trial.falls_short()
     else:
         policy, (error, suspect) = plan(dynamics.model), model_error(dynamics.model, state.forecast)
-    costs = dynamics.episodes, dynamics.steps
-    return Outcome(policy, fit.theta, fit, dynamics.model, trial, error, suspect, *costs)
+    return Outcome(policy, fit.theta, fit, dynamics, trial, error, suspect)

@@ -14,16 +14,14 @@ from regime_jax._core.progress import report
 from regime_jax._core.tracing import kernel, record, static
 from regime_jax.feedback.teachers import Teacher
 from regime_jax.interfaces import Policy, Teach, World
-from regime_jax.mdp.generic import GenericFeatures
-from regime_jax.mdp.policies import uniform_policy
-from regime_jax.mdp.rollouts import repeat_policy
 from regime_jax.pipeline.config import Asking, Config, Exploring, Fitting
 from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.pipeline.learner import Learner, Outcome, State, conclude, explore_stage, round_keys
+from regime_jax.pipeline.reward_map import RewardMap, is_generic, reward_map
 from regime_jax.pipeline.task import Task
-from regime_jax.pipeline.trials import Estimate, scoring_episodes
-from regime_jax.planning.exact import normalised_gap, reference_values, value
-from regime_jax.worlds.rewards import RewardLog, checked_reward, step_rewards
+from regime_jax.pipeline.trials import Estimate, score
+from regime_jax.planning.exact import normalised_gap, reference_values
+from regime_jax.worlds.rewards import RewardLog, checked_reward
 
 
 @record
@@ -51,7 +49,7 @@ class Result:
         value_error: the standard error of `value`.
         random_value: V^uniform, found as `value` is.
         steps_used: the steps of `episodes_used`.
-        generic: the features that `theta` weighs, if the world has none of its own.
+        reward_map: the learned reward over the observations, if its features are generic.
         rewarded: `theta` is a reward, and not advantages.
     """
 
@@ -73,7 +71,7 @@ class Result:
     value_error: Float[Array, ""] | None = None
     random_value: Float[Array, ""] | None = None
     steps_used: Int[Array, ""] | None = None
-    generic: GenericFeatures | None = None
+    reward_map: RewardMap | None = None
     rewarded: bool = static(default=True)
 
     def numbers(self) -> dict[str, Array]:
@@ -104,11 +102,16 @@ def run_budgets(
 def prepare(task: Task, config: Config) -> tuple[Task, Config]:
     """Check both, and settle what the config leaves to the task."""
     task = checked_task(task)
+    return task, settled_for(task, config)
+
+
+def settled_for(task: Task, config: Config) -> Config:
+    """The config with what it leaves to the task filled in. It reads only the task's shapes."""
     if not isinstance(config, Config):
         raise ValueError(f"config must be a Config, not {type(config).__name__}")
     if config.per_step is None:
         config = config.replace(per_step=not callable(task.theta) and task.theta.ndim == 2)
-    return task, config.settled(task.mdp)
+    return config.settled(task.mdp)
 
 
 def checked_task(task: Task) -> Task:
@@ -129,7 +132,7 @@ def checked_task(task: Task) -> Task:
 def _dispatch(
     key: PRNGKeyArray, task: Task, config: Config, budgets: tuple[int, ...]
 ) -> list[Result]:
-    """Compile the whole run, unless a Python environment or the user's teacher needs real values."""
+    """Compile the whole run, unless its environment or the user's teacher needs real values."""
     plain = not checks.is_traced((key, task, config, jnp.zeros(())))
     if task.mdp.traced and (isinstance(config.teacher, Teacher) or not plain):
         return _compiled_budgets(key, task, config, budgets, True)
@@ -184,15 +187,21 @@ def label_stage(
 def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) -> Result:
     """Fit, plan, and score the policy under the true reward."""
     outcome = conclude(jax.random.fold_in(key, 3), task.mdp, state, fitting)
-    best, uniform, achieved = _score(jax.random.fold_in(key, 2), task, outcome.policy)
-    return _result(outcome, state, best, uniform, achieved, fitting.feedback.rewarded)
+    world, theta, best = task.mdp, task.theta, task.optimal_value
+    if best is None:
+        truth = None if callable(theta) else world.exact
+        best = np.nan if truth is None else reference_values(truth, theta)[0]
+    uniform, achieved = score(jax.random.fold_in(key, 2), world, theta, outcome.policy)
+    result = _result(outcome, state, jnp.asarray(best, float), uniform.mean, achieved)
+    picture = reward_map(outcome.dynamics.model, outcome.theta) if is_generic(world) else None
+    return dataclasses.replace(result, reward_map=picture, rewarded=fitting.feedback.rewarded)
 
 
-@kernel("rewarded")
+@kernel()
 def _result(
-    outcome: Outcome, state: State, best: Array, uniform: Array, achieved: Estimate, rewarded: bool
+    outcome: Outcome, state: State, best: Array, uniform: Array, achieved: Estimate
 ) -> Result:
-    model: Any = outcome.model
+    model: Any = outcome.dynamics.model
     sound_model = _finite(model.probabilities if model.costly else model.dynamics)
     # NaN weights still pick actions, so the values alone would hide a failure.
     sound = _finite((outcome.theta, outcome.policy, uniform, achieved))
@@ -206,7 +215,7 @@ def _result(
         value=jnp.where(sound, achieved.mean, jnp.nan),
         optimal_value=best,
         labels_used=state.answers.asked,
-        episodes_used=outcome.episodes_used,
+        episodes_used=outcome.dynamics.episodes,
         rounds=state.rounds,
         converged=outcome.fit.converged.all(),
         separated=outcome.fit.separated.any(),
@@ -217,29 +226,9 @@ def _result(
         labels=state.answers.labels,
         value_error=achieved.error,
         random_value=uniform,
-        steps_used=outcome.steps_used,
-        generic=model.generic if model.costly else None,
-        rewarded=rewarded,
+        steps_used=outcome.dynamics.steps,
     )
 
 
 def _finite(tree: object) -> Bool[Array, ""]:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-def _score(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Array, Array, Estimate]:
-    """V*, V^uniform and V^π: exact where a table can score them, and otherwise from episodes."""
-    world, theta = task.mdp, task.theta
-    best = jnp.asarray(np.nan if task.optimal_value is None else task.optimal_value, float)
-    if world.exact is not None and not callable(theta):
-        computed, uniform = reference_values(world.exact, theta)
-        best = computed if task.optimal_value is None else best
-        if hasattr(policy, "table"):
-            return best, uniform, Estimate(value(world.exact, theta, policy), jnp.zeros((), float))
-
-    def average(policy: Policy, done: int) -> Estimate:
-        report(world, "Scoring on fresh episodes", done, 2, "policies")
-        episodes = repeat_policy(key, world, policy, scoring_episodes(world))
-        return Estimate.of(step_rewards(theta, episodes).sum(1))
-
-    return best, average(uniform_policy(world), 0).mean, average(policy, 1)

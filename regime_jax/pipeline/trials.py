@@ -10,10 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import record, repeat
-from regime_jax.interfaces import Model, Policy, Trajectory, World
+from regime_jax.interfaces import Model, Policy, World
+from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import repeat_policy
 from regime_jax.pipeline.config import episodes_within
 from regime_jax.pipeline.dynamics import Dynamics
+from regime_jax.planning.exact import value
+from regime_jax.worlds.rewards import step_rewards
 
 ATTEMPTS = 4
 # A trial runs about this many steps, within these numbers of episodes.
@@ -73,14 +76,26 @@ class Attempt(NamedTuple):
     finished: Bool[Array, ""]
 
 
-def scoring_episodes(world: World) -> int:
-    """How many fresh episodes a reported value is the mean of."""
-    return episodes_within(TRACED_SCORING if world.traced else PYTHON_SCORING, world.horizon)
+def score(key: PRNGKeyArray, world: World, theta: Any, policy: Policy) -> tuple[Estimate, Estimate]:
+    """The real returns of random actions and of a policy, under weights or a function of episodes.
+
+    They are exact where the world has a table that the policy acts on, and otherwise fresh means.
+    """
+    exact = world.exact is not None and not callable(theta) and hasattr(policy, "table")
+    count = episodes_within(TRACED_SCORING if world.traced else PYTHON_SCORING, world.horizon)
+
+    def average(policy: Policy, done: int) -> Estimate:
+        if exact:
+            return Estimate(value(world, theta, policy), jnp.zeros((), float))
+        report(world, "Scoring on fresh episodes", done, 2, "policies")
+        return Estimate.of(step_rewards(theta, repeat_policy(key, world, policy, count)).sum(1))
+
+    return average(uniform_policy(world.exact if exact else world), 0), average(policy, 1)
 
 
-def returns_of(world: World, model: Model, theta: Array, episodes: Trajectory) -> Estimate:
-    """The episodes' mean return under a learned reward."""
-    return Estimate.of(jnp.sum(model.describe(world, episodes).features * theta, (1, 2)))
+def learned_reward(world: World, model: Model, theta: Array) -> Any:
+    """A learned reward as `score` takes it."""
+    return theta if world.dimension else lambda ran: model.describe(world, ran).features @ theta
 
 
 def judged(model: Model, theta: Array, policy: Policy, delivered: Estimate) -> Trial:
@@ -107,7 +122,8 @@ def tried(
         model = last.dynamics.model
         policy = plan(model)
         episodes = repeat_policy(jax.random.fold_in(key, last.number), world, policy, size)
-        trial = judged(model, theta, policy, returns_of(world, model, theta, episodes))
+        returns = step_rewards(learned_reward(world, model, theta), episodes).sum(1)
+        trial = judged(model, theta, policy, Estimate.of(returns))
         finished = ~trial.falls_short(IMPROVABLE, 1) | (last.number + 1 == attempts)
         spent = last.dynamics.spent(size, episodes.active.sum())
         if world.traced:
@@ -118,10 +134,10 @@ def tried(
         earlier, now = last.trial.delivered, trial.delivered
         margin = 2 * jnp.hypot(earlier.error, now.error)
         stands = (last.number > 0) & (earlier.mean > now.mean + margin)
-        best = jax.tree.map(
+        policy, trial = jax.tree.map(
             lambda old, new: jnp.where(stands, old, new), (last.policy, last.trial), (policy, trial)
         )
-        return Attempt(last.number + 1, learned, *best, finished)
+        return Attempt(last.number + 1, learned, policy, trial, finished)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plan, dynamics.model))
     zero = jnp.zeros((), float)

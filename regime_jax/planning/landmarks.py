@@ -240,7 +240,7 @@ class LandmarkModel:
             now = jax.lax.fori_loop(0, steps, backup, later)
             return now, now - restricted(now, allowed).max(0)
 
-        kept = jax.lax.scan(advance, rewards, np.diff(stages(self.horizon), prepend=1))[1]
+        kept = jax.lax.scan(advance, rewards, jnp.diff(stages(self.horizon), prepend=1))[1]
         return kept.transpose(3, 0, 2, 1)
 
     def _walk(self, distribution: Callable[[Array, Array], Array]) -> tuple[Array, Array, Array]:
@@ -258,7 +258,7 @@ class LandmarkModel:
         noise = jax.random.uniform(jax.random.key(0), (self.horizon, WALKS, 2), jnp.float32)
         return jax.lax.scan(
             lambda now, inputs: jax.vmap(advance, (None, 0, 0, 0))(inputs[0], *now, inputs[1]),
-            (jnp.resize(self.starts, WALKS), jnp.full(WALKS, 1 / WALKS, float)),
+            (jnp.resize(self.starts, (WALKS,)), jnp.full(WALKS, 1 / WALKS, float)),
             (jnp.arange(self.horizon), noise),
         )[1]
 

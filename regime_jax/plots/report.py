@@ -1,5 +1,7 @@
 """One run's picture: the true reward and policy against the learned ones."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
@@ -15,6 +17,7 @@ from regime_jax.pipeline.run import Result
 from regime_jax.pipeline.task import Grid, Task
 from regime_jax.planning.exact import plan
 from regime_jax.plots.figures import COLOURS, GUIDE, panels, text
+from regime_jax.plots.rewards import reward_picture
 
 # More weights than this are points, because their names would overlap.
 MOST_BARS = 24
@@ -28,14 +31,18 @@ def run_report(task: Task, result: Result) -> Figure:
 
     Rewards are shown less their mean at each step: a constant changes no comparison.
     "regime-action" learns no reward, so only its policy is shown, against the optimal one.
+    With generic features it is the learned reward over the observations.
     """
     if not isinstance(task, Task) or not isinstance(result, Result) or np.ndim(result.gap):
         raise ValueError("run_report takes a Task, and the Result of one run on it")
+    if result.reward_map is not None:
+        figure = reward_picture(result.reward_map)
+        figure.suptitle(f"The learned reward. {_headline(result)}")
+        return figure
     if result.theta.shape[-1] != task.mdp.dimension:
         raise ValueError("the result comes from a task with another number of features")
-    # Only advantages have weights for each step and yet comparisons of one step each.
-    rewarded = np.ndim(result.differences) != result.theta.ndim
-    finite = isinstance(task.mdp, MDP) or task.mdp.exact is not None
+    rewarded = result.rewarded
+    finite = task.mdp.exact is not None and not callable(task.theta)
     count = rewarded + finite + 2 * (finite and task.grid is not None)
     figure, axes = panels(count, columns=2 if rewarded else 3)
     if rewarded:
@@ -50,11 +57,13 @@ def run_report(task: Task, result: Result) -> Figure:
             _draw_visits(panel, task, result.policy)
         if task.grid is not None:
             _draw_grids(axes[-2:], task, result, true, learned if rewarded else None)
-    figure.suptitle(
-        f"Gap {float(result.gap):.3g} after {int(result.labels_used):,} labels "
-        f"and {int(result.episodes_used):,} episodes"
-    )
+    figure.suptitle(_headline(result))
     return figure
+
+
+def _headline(result: Result) -> str:
+    score = f"Gap {result.gap:.3g}" if np.isfinite(result.gap) else f"Return {result.value:.4g}"
+    return f"{score} after {result.labels_used:,} labels and {result.episodes_used:,} episodes"
 
 
 def _centred_rewards(mdp: MDP, theta: Array) -> Float[np.ndarray, "T A S"]:
@@ -70,13 +79,19 @@ def _draw_visits(panel: Axes, task: Task, policy: Policy) -> None:
 
 
 def _draw_weights(panel: Axes, task: Task, learned: Float[np.ndarray, "*H d"]) -> None:
-    true, learned = np.broadcast_arrays(np.asarray(task.theta), learned)
+    # An environment's own reward has no weights.
+    true, learned = np.broadcast_arrays(np.nan if callable(task.theta) else task.theta, learned)
+    if np.isnan(true).all() and (true.ndim == 2 or len(true) > MOST_BARS):
+        panel.plot(learned.ravel(), "o", color=COLOURS[0], markersize=3)
+        panel.set(title="Weights", xlabel="feature", ylabel="learned weight")
+        return
     if true.ndim == 2 or len(true) > MOST_BARS:
         _draw_agreement(panel, true, learned, "weight")
         panel.set_title("Weights at each step" if true.ndim == 2 else "Weights")
         return
     rows = np.arange(len(true))
-    panel.barh(rows - 0.2, true, 0.4, color=GUIDE, label="true")
+    if not callable(task.theta):
+        panel.barh(rows - 0.2, true, 0.4, color=GUIDE, label="true")
     panel.barh(rows + 0.2, learned, 0.4, color=COLOURS[0], label="learned")
     names = task.feature_names or [f"feature {row}" for row in rows]
     panel.set_yticks(rows, [text(name[:30]) for name in names], fontsize="small")
@@ -114,7 +129,7 @@ def _draw_grids(
 
 
 @kernel()
-def _conduct(mdp: MDP, policy: Policy) -> tuple[Float[Array, "A S"], Float[Array, "S"]]:
+def _conduct(mdp: MDP, policy: Any) -> tuple[Float[Array, "A S"], Float[Array, "S"]]:
     """A policy's first actions, and the share of an episode that it spends in each state."""
     table = policy.table(mdp)
     return table[0], forward_pass(mdp, table, lambda _, occupancy: occupancy.sum(0)).mean(0)

@@ -21,7 +21,7 @@ class Episode:
     """`steps` holds the full trajectory, in arrays whose first axis is time.
 
     `moves` names its actions, `cells` is its path on a built-in grid, and `media` holds its frames
-    or its clip as data URLs.
+    or its clip as data URLs. A `summary` is shown in the place of `totals`.
     """
 
     title: str
@@ -30,6 +30,11 @@ class Episode:
     moves: list[str] = dataclasses.field(default_factory=list)
     cells: list[int] = dataclasses.field(default_factory=list)
     media: list[str] = dataclasses.field(default_factory=list)
+    summary: Float[np.ndarray, "n"] | None = None
+
+    @property
+    def shown(self) -> Float[np.ndarray, "n"]:
+        return self.totals if self.summary is None else self.summary
 
 
 def length_title(steps: int) -> str:
@@ -39,7 +44,7 @@ def length_title(steps: int) -> str:
 def account(episode: Episode, names: Sequence[str]) -> str:
     totals = [
         f"{name}={total:.6g}"
-        for name, total in zip(names, episode.totals.tolist(), strict=True)
+        for name, total in zip(names, episode.shown.tolist(), strict=True)
         if total or len(names) <= SHORT_LIST
     ]
     moves = f" (moves: {' '.join(episode.moves)})" if 0 < len(episode.moves) <= MOST_MOVES else ""

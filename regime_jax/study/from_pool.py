@@ -1,67 +1,80 @@
 """A study on recorded trajectories. With no environment, it ends in a ranking of them."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from regime_jax.design.pool import pick_pairs
+from regime_jax.design.ranking import ranking
+from regime_jax.interfaces import Method, Queries
 from regime_jax.io.tables import csv_text
-from regime_jax.reward import Posterior
+from regime_jax.pipeline.learner import Learner, State
 from regime_jax.study.episodes import check_page_size
-from regime_jax.study.recorded import Recorded, read_pool
+from regime_jax.study.recorded import Recordings, read_pool
+from regime_jax.study.source import Source
 from regime_jax.study.store import Pair, Study, read_arrays, write_arrays, write_text
+from regime_jax.worlds.recorded import Recorded
 
 POOL = "rounds/pool.npz"
 RANKING = "ranking.csv"
 
 
 @dataclasses.dataclass
-class PoolSource:
+class PoolSource(Source):
     settings: dict[str, Any]
-    recorded: Recorded
+    recordings: Recordings
     asked: Int[np.ndarray, "n 2"] | None = None
 
     @classmethod
     def start(cls, path: str | os.PathLike[str], columns: Sequence[str]) -> tuple[list[str], Self]:
-        names, recorded = read_pool(path, columns)
-        return names, cls({"kind": "pool"}, recorded)
+        names, recordings = read_pool(path, columns)
+        return names, cls({"kind": "pool"}, recordings)
 
     @classmethod
     def restore(cls, study: Study) -> Self:
-        recorded = Recorded(**read_arrays(study.folder / POOL))
-        return cls(study.source, recorded, study.column("pool_index").reshape(-1, 2))
+        recordings = Recordings(**read_arrays(study.folder / POOL))
+        return cls(study.source, recordings, study.column("pool_index").reshape(-1, 2))
 
-    def store(self, folder: Path) -> None:
-        write_arrays(folder / POOL, vars(self.recorded))
+    @functools.cached_property
+    def world(self) -> Recorded:
+        # Centred in double precision: a large common offset would swamp float32 differences.
+        totals = self.recordings.totals()
+        return Recorded(jnp.asarray(totals - np.median(totals, axis=0), float))
 
     @property
-    def options(self) -> Float[np.ndarray, "M d"]:
-        # Centred in double precision: a large common offset would swamp float32 differences.
-        totals = self.recorded.totals()
-        return totals - np.median(totals, axis=0)
+    def method(self) -> Method:
+        """The default for a pool, which asks no pair twice."""
+        return Method(functools.partial(ranking, asked=self.asked))
 
-    def scale(self) -> Float[np.ndarray, "d"]:
-        spread = self.options.std(0)
-        return np.where(spread > 0, spread, 1)
+    def store(self, folder: Path) -> None:
+        write_arrays(folder / POOL, vars(self.recordings))
 
-    def choose(self, key: PRNGKeyArray, belief: Posterior, count: int) -> list[Pair]:
-        picks = np.asarray(
-            pick_pairs(key, self.options, pairs=count, posterior=belief, asked=self.asked)
+    def ask(
+        self, key: PRNGKeyArray, learner: Learner, state: State, count: int
+    ) -> tuple[State, Queries]:
+        # Every recording is at hand, and none needs storing with the state.
+        return learner.ask(
+            key, state.keeping(self.world.episodes(jnp.arange(self.world.actions))), count
         )
+
+    def shown(self, queries: Queries) -> list[Pair]:
+        picks = np.c_[queries.first.actions, queries.second.actions]
         chosen = np.unique(picks)
-        files = set(filter(None, self.recorded.media[chosen].tolist()))
+        files = set(filter(None, self.recordings.media[chosen].tolist()))
         check_page_size(4 / 3 * sum(map(os.path.getsize, files)))
-        episodes = {index: self.recorded.episode(index) for index in chosen}
+        episodes = {index: self.recordings.episode(index) for index in chosen}
         return [(episodes[first], episodes[second]) for first, second in picks]
 
-    def conclude(self, folder: Path, theta: Float[np.ndarray, "d"]) -> tuple[Path, float]:
-        scores = self.recorded.totals() @ theta
+    def rank(self, folder: Path, theta: Float[np.ndarray, "d"]) -> float:
+        """Write the ranking, and give the best one's gain over a random one."""
+        scores = self.recordings.totals() @ theta
         order = np.argsort(-scores, kind="stable")
-        rows = zip(self.recorded.names[order].tolist(), scores[order].tolist(), strict=True)
+        rows = zip(self.recordings.names[order].tolist(), scores[order].tolist(), strict=True)
         write_text(folder / RANKING, csv_text([("id", "score"), *rows]))
-        return folder / RANKING, float(scores.max() - scores.mean())
+        return float(scores.max() - scores.mean())

@@ -34,7 +34,10 @@ class Imported:
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """`answered` and `pending` count pairs. `labels` counts answers other than skips."""
+    """`answered` and `pending` count pairs. `labels` counts answers other than skips.
+
+    `features` is empty where they are generic.
+    """
 
     features: list[str]
     rounds: int
@@ -121,7 +124,7 @@ def status(folder: Folder) -> Status:
     spelling = {folded(answer.labeller): answer.labeller for answer in counted}
     people = Counter(spelling[folded(answer.labeller)] for answer in counted)
     return Status(
-        features=study.feature_names,
+        features=[] if "summary" in study.source else study.feature_names,
         rounds=len(study.rounds),
         pairs=sum(study.rounds),
         answered=answered,

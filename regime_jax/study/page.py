@@ -22,7 +22,7 @@ def page_text(study: Study, *, without: Container[str]) -> str:
                     media.update({key: shown["media"][key] for key in side["media"]})
     data = {
         "token": study.token,
-        "features": study.feature_names,
+        "features": study.shown_names,
         "grid": study.source.get("grid"),
         "pairs": pairs,
     }

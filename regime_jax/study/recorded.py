@@ -23,7 +23,7 @@ MEDIA_TYPES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Recorded:
+class Recordings:
     """Trajectory i has the rows of `features` from `offsets[i]` up to `offsets[i + 1]`."""
 
     names: np.ndarray
@@ -45,7 +45,7 @@ class Recorded:
         )
 
 
-def read_pool(path: str | os.PathLike[str], columns: Sequence[str]) -> tuple[list[str], Recorded]:
+def read_pool(path: str | os.PathLike[str], columns: Sequence[str]) -> tuple[list[str], Recordings]:
     """The features' names, and a trajectory for each row, or for each id if rows are steps."""
     table = read_table(path, columns)
     name, step, clip = table.find(*NAME_COLUMNS), table.find("step"), table.find(*MEDIA_COLUMNS)
@@ -68,7 +68,7 @@ def read_pool(path: str | os.PathLike[str], columns: Sequence[str]) -> tuple[lis
         )
     rows = [[row for _, row in sorted(group.items())] for group in groups.values()]
     clips = table.text(clip) if clip else [""] * len(names)
-    recorded = Recorded(
+    recorded = Recordings(
         names=np.array([names[group[0]] for group in rows]),
         features=features[[row for group in rows for row in group]],
         offsets=np.cumsum([0, *map(len, rows)]),

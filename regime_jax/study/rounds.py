@@ -8,61 +8,68 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax.reward import Posterior, posterior, prior
+from regime_jax.interfaces import Method
+from regime_jax.pipeline.learner import State
+from regime_jax.study.code import Code
+from regime_jax.study.episodes import checked_names
 from regime_jax.study.from_pool import RANKING, PoolSource
-from regime_jax.study.from_task import TaskSource
+from regime_jax.study.from_python import PythonSource
+from regime_jax.study.from_task import TaskSource, load_task
 from regime_jax.study.handout import publish, rounds_lock
-from regime_jax.study.labels import LEDGER, Comparisons, Status, comparisons, read_history, status
+from regime_jax.study.labels import LEDGER, Status, status
+from regime_jax.study.learning import Learning
 from regime_jax.study.page import PAGE
 from regime_jax.study.sheet import SHEET
 from regime_jax.study.source import POLICY, Source
 from regime_jax.study.store import MANIFEST, Folder, Pair, Study, open_study, write_round
-from regime_jax.study.weights import padded
+from regime_jax.worlds.making import is_id
 
 MOST_IN_ROUND = 20_000
 MOST_PAIRS = 100_000
 MOST_EPISODES = 100_000
-
-Code = str | Callable[..., Any]
+# A round's pairs by default. With generic features, each round improves what the next can show.
+PAIRS, GENERIC_PAIRS = 50, 8
 
 
 def new(
     folder: Folder,
     *,
-    env: Code | None = None,
-    features: Code | None = None,
+    env: Any = None,
+    features: str | Callable[..., Any] | None = None,
     pool: str | os.PathLike[str] | None = None,
     columns: Sequence[str] = (),
-    pairs: int = 50,
+    pairs: int | None = None,
     seed: int = 0,
     horizon: int | None = None,
     episodes: int | None = None,
     frames: bool = True,
+    method: str | Callable[..., Any] | Method | None = None,
 ) -> Status:
     """Explore, choose the first pairs, and write queries.csv and label.html in `folder`.
 
     Args:
         env: a built-in task, an .npz, a Gymnasium id, or your own environment: its class, a
-            function that makes it, or either as "module:attribute".
+            function that makes it, an instance, or one of those as "module:attribute".
         features: `(observation, action)` or `(observation, action, next_observation)` to a dict
-            of numbers by name, or a list. By default the environment's method `features`.
+            of numbers by name, or a list. By default the environment's method `features`, or else
+            generic ones.
         pool: instead of `env`, a CSV file of recorded trajectories.
         columns: the pool's features. By default every numeric column.
+        pairs: in the first round. By default 50, or 8 with generic features.
         horizon: the most steps in an episode. By default the environment's own limit.
-        episodes: for exploring. By default 2,000, or 300 in your own environment.
+        episodes: for exploring. By default as in `Config`.
         frames: show what your environment renders, if it can render "rgb_array".
+        method: how pairs are chosen, as in `Config`. By default "adaptive".
     """
     folder, seed = Path(folder), checks.count("seed", seed, least=0)
-    pairs = checks.count("pairs", pairs, most=MOST_IN_ROUND)
+    pairs = None if pairs is None else checks.count("pairs", pairs, most=MOST_IN_ROUND)
     horizon = None if horizon is None else checks.count("horizon", horizon)
     episodes = None if episodes is None else checks.count("episodes", episodes, most=MOST_EPISODES)
     _refuse_to_overwrite(folder)
-    key = _key(seed, 0)
+    env = os.fspath(env) if isinstance(env, os.PathLike) else env
+    code = Code.of(env=env, features=features, method=method)
     source: Source
     if pool is not None and not (env or features or horizon or episodes):
         names, source = PoolSource.start(pool, columns)
@@ -71,89 +78,65 @@ def new(
             "give either --env (with --features, --horizon and --episodes if needed), "
             "or --pool (with --columns if needed)"
         )
-    elif isinstance(env, str) and not features and (":" not in env or os.path.isfile(env)):
-        names, source = TaskSource.start(key, env, seed=seed, horizon=horizon, episodes=episodes)
+    elif (
+        not features
+        and (is_id(env) or (isinstance(env, str) and os.path.isfile(env)))
+        and (task := load_task(env, seed, horizon)).mdp.traced
+    ):
+        names, source = TaskSource.start(env, task)
     else:
-        # Gymnasium is optional, so what needs it is imported late.
-        from regime_jax.study.from_simulator import SimulatorSource
-
-        code = _reference("env", env), _reference("features", features) if features else None
-        settings: dict[str, Any] = {"horizon": horizon, "episodes": episodes, "frames": frames}
-        names, source = SimulatorSource.start(key, *code, **settings)
-    study = Study(folder, uuid.uuid4().hex, seed, names, source.settings, rounds=[])
-    chosen = _choose(study, source, prior((len(names),), source.scale()), pairs)
-    folder.mkdir(parents=True, exist_ok=True)
+        names, source = PythonSource.start(code, horizon, frames)
+    source.settings |= {"code": code.entries, "episodes": episodes}
+    study = Study(
+        folder, uuid.uuid4().hex, seed, names and checked_names(names), source.settings, []
+    )
+    learning = Learning(study, source, code)
+    state = learning.learner.init(learning.key)
+    generic = [f"generic_{index}" for index in range(state.model.dimension)]
+    learning.study = dataclasses.replace(study, feature_names=study.feature_names or generic)
+    state, chosen = _choose(learning, state, pairs)
+    (folder / "rounds").mkdir(parents=True, exist_ok=True)
     with rounds_lock(folder):
         _refuse_to_overwrite(folder)
-        _add(study, source, chosen)
+        code.store(folder)
+        source.store(folder)
+        _add(learning, state, chosen)
     return status(folder)
 
 
-def next_round(folder: Folder, *, pairs: int = 50) -> Status:
-    """Add pairs, chosen in the light of the imported answers and of the pairs still pending."""
-    pairs = checks.count("pairs", pairs, most=MOST_IN_ROUND)
+def next_round(folder: Folder, *, pairs: int | None = None, episodes: int | None = None) -> Status:
+    """Add pairs, chosen in the light of the imported answers and of the pairs still pending.
+
+    With `episodes`, it first explores for that many more.
+    """
+    pairs = None if pairs is None else checks.count("pairs", pairs, most=MOST_IN_ROUND)
     with rounds_lock(open_study(folder).folder):
-        study = open_study(folder)
-        checks.count("the study's number of pairs", sum(study.rounds) + pairs, most=MOST_PAIRS)
-        source = restore(study)
-        known = _with_pending(study, belief(source, comparisons(folder)))
-        chosen = _choose(study, source, known, pairs)
-        _add(study, source, chosen)
+        learning = Learning.of(open_study(folder))
+        total = sum(learning.study.rounds) + (pairs or PAIRS)
+        checks.count("the study's number of pairs", total, most=MOST_PAIRS)
+        state = learning.restore()
+        if episodes is not None:
+            checks.count("episodes", episodes, most=MOST_EPISODES)
+            state = learning.learner.explore(jax.random.fold_in(learning.key, 4), state, episodes)
+        _add(learning, *_choose(learning, state, pairs))
     return status(folder)
 
 
-def restore(study: Study) -> Source:
-    if study.source["kind"] == "simulator":
-        from regime_jax.study.from_simulator import SimulatorSource
-
-        return SimulatorSource.restore(study)
-    return (PoolSource if study.source["kind"] == "pool" else TaskSource).restore(study)
-
-
-def belief(source: Source, known: Comparisons) -> Posterior:
-    return posterior(
-        padded(known.differences, 0), padded(known.labels, np.nan), scale=source.scale()
-    )
-
-
-def _with_pending(study: Study, known: Posterior) -> Posterior:
-    """Narrow the belief by what pending pairs will tell, so that it is not asked for again."""
-    standing = read_history(study).standing
-    pending = study.differences()[[not standing[pair] for pair in study.ids()]]
-    factor, margins = np.asarray(known.factor, float), pending @ np.asarray(known.theta)
-    deviations = np.sqrt(1 - np.tanh(margins / 2) ** 2) / 2
-    whitened = deviations[:, None] * pending @ factor
-    root = np.linalg.cholesky(np.eye(len(factor)) + whitened.T @ whitened)
-    return dataclasses.replace(known, factor=jnp.asarray(np.linalg.solve(root, factor.T).T))
-
-
-def _choose(study: Study, source: Source, known: Posterior, count: int) -> list[Pair]:
-    for_choice, for_sides = jax.random.split(_key(study.seed, len(study.rounds) + 1))
-    pairs = source.choose(for_choice, known, count)
+def _choose(learning: Learning, state: State, count: int | None) -> tuple[State, list[Pair]]:
+    source, key = learning.source, learning.key
+    count = count or (GENERIC_PAIRS if "summary" in source.settings else PAIRS)
+    state, queries = source.ask(jax.random.fold_in(key, 1), learning.learner, state, count)
+    pairs = source.shown(queries)
     # People favour a side, and the design may put its favourite first.
+    for_sides = jax.random.fold_in(jax.random.fold_in(key, 5), state.rounds)
     swaps = jax.random.bernoulli(for_sides, shape=(count,)).tolist()
-    return [(b, a) if swap else (a, b) for (a, b), swap in zip(pairs, swaps, strict=True)]
+    return state, [(b, a) if swap else (a, b) for (a, b), swap in zip(pairs, swaps, strict=True)]
 
 
-def _add(study: Study, source: Source, pairs: list[Pair]) -> None:
-    grown = write_round(study, pairs)
-    source.store(study.folder)
+def _add(learning: Learning, state: State, pairs: list[Pair]) -> None:
+    grown = write_round(learning.study, pairs)
+    learning.store(state)
     publish(grown)
-
-
-def _key(seed: int, stage: int) -> PRNGKeyArray:
-    """The seed's own key draws the built-in task, so the study's keys start from another."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**31 - 1), stage)
-
-
-def _reference(name: str, code: Code) -> str:
-    """A study outlives its process, so it keeps the user's code as module:attribute."""
-    if isinstance(code, str):
-        return code
-    text = f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '<instance>')}"
-    if "<" in text:
-        raise ValueError(f"{name} must be a module-level class or function, or 'module:attribute'")
-    return text
 
 
 def _refuse_to_overwrite(folder: Path) -> None:

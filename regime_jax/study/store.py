@@ -17,7 +17,7 @@ from jaxtyping import Float
 from regime_jax.io import files
 from regime_jax.study.episodes import Episode, account
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "study.json"
 SIDES = ("left", "right")
 # With no digit and no vowel, an id cannot be taken for a number, a date or a word.
@@ -37,6 +37,11 @@ class Study:
     feature_names: list[str]
     source: dict[str, Any]
     rounds: list[int]
+
+    @property
+    def shown_names(self) -> list[str]:
+        """What labellers are told of an episode: its features' totals, unless those are generic."""
+        return self.source.get("summary", self.feature_names)
 
     def file(self, number: int, suffix: str) -> Path:
         return self.folder / "rounds" / f"{number}{suffix}"
@@ -87,7 +92,7 @@ def write_round(study: Study, pairs: list[Pair]) -> Study:
         {
             "id": id_,
             "round": number,
-            "sides": [_show(side, study.feature_names, media) for side in pair],
+            "sides": [_show(side, study.shown_names, media) for side in pair],
         }
         for id_, pair in zip(ids, pairs, strict=True)
     ]
@@ -102,23 +107,35 @@ def commit(study: Study) -> None:
     write_json(study.folder / MANIFEST, fields)
 
 
-def trajectories(folder: Folder, pair_id: str) -> dict[str, dict[str, np.ndarray]]:
-    """A pair's `left` and `right` trajectory in full: its feature `totals`, and its steps."""
+def trajectories(folder: Folder, pair_id: str) -> dict[str, dict[str, Any]]:
+    """A pair's `left` and `right` trajectory in full: its feature `totals`, and its steps.
+
+    `observations[t]` and `actions[t]` are as the environment had them.
+    """
     study = open_study(folder)
+    layouts = study.source.get("layouts", {})
     for number in study.numbers():
         arrays = read_arrays(study.file(number, ".npz"))
         for row in np.flatnonzero(arrays["ids"] == pair_id).tolist():
-            return {name: _unpack(arrays, row, side) for side, name in enumerate(SIDES)}
+            return {name: _unpack(arrays, row, side, layouts) for side, name in enumerate(SIDES)}
     raise ValueError(f"{study.folder} has no pair {pair_id!r}")
 
 
-def _unpack(arrays: dict[str, np.ndarray], row: int, side: int) -> dict[str, np.ndarray]:
+def _unpack(
+    arrays: dict[str, np.ndarray], row: int, side: int, layouts: dict[str, Any]
+) -> dict[str, Any]:
+    from regime_jax.worlds.spaces import rebuilt
+
     episode = 2 * row + side
-    return {"totals": arrays["totals"][row, side]} | {
-        name: array[slice(*arrays[f"{name}_offsets"][episode : episode + 2])]
+    steps: dict[str, Any] = {
+        name: array[slice(*arrays[f"{name}_offsets"][episode : episode + 2])].copy()
         for name, array in arrays.items()
         if f"{name}_offsets" in arrays
     }
+    for name, layout in layouts.items():
+        values = [rebuilt(layout, entries) for entries in steps[name]]
+        steps[name] = values if layout[0] in ("dict", "tuple") else np.array(values)
+    return {"totals": arrays["totals"][row, side].copy()} | steps
 
 
 def _identify(place: str, pair: Pair) -> str:
@@ -137,7 +154,7 @@ def _show(episode: Episode, names: list[str], media: dict[str, str]) -> dict[str
     return {
         "title": episode.title,
         "account": account(episode, names),
-        "totals": [float(f"{total:.6g}") for total in episode.totals],
+        "totals": [float(f"{total:.6g}") for total in episode.shown],
         "cells": episode.cells,
         "media": keys,
     }
@@ -157,7 +174,7 @@ def read_json(path: Path) -> dict[str, Any]:
         fields = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Restore it from a copy") from None
-    _check_version(path, fields.pop("version", None))
+    files.check_version(path, fields.pop("version", None), VERSION)
     return fields
 
 
@@ -169,10 +186,5 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
     """The named arrays, or all of them."""
     arrays = files.read_arrays(path, *names, "version") if names else files.read_arrays(path)
-    _check_version(path, arrays.pop("version", None))
+    files.check_version(path, arrays.pop("version", np.array(None)).item(), VERSION)
     return arrays
-
-
-def _check_version(path: Path, version: Any) -> None:
-    if version != VERSION:
-        raise ValueError(f"{path} has format version {version}, and this release reads {VERSION}")

@@ -45,19 +45,24 @@ def weigh(
     *,
     pairs: Int[np.ndarray, "n"],
     counts: Float[np.ndarray, "n"],
-    ridge: float | None,
+    ridge: float | None = None,
+    scale: Float[np.ndarray, "d"] | None = None,
+    fit: Fit | None = None,
 ) -> Weights:
     """Rows with the same number in `pairs` are held out together, or accuracy would be flattered.
 
-    `pairs` counts from 0, each row stands for `counts` labels, and no label is a skip.
+    `pairs` counts from 0, each row stands for `counts` labels, and no label is a skip. `fit` is
+    that of all the rows, if it has been made already.
     """
     rows = padded(differences, 0), padded(labels, np.nan)
 
     def fit_rows(weights: np.ndarray) -> Fit:
         # On the host, so that reading the result compiles nothing more.
-        return jax.device_get(fit_reward(*rows, weights=padded(weights, 0), ridge=ridge))
+        return jax.device_get(
+            fit_reward(*rows, weights=padded(weights, 0), ridge=ridge, scale=scale)
+        )
 
-    fit = fit_rows(counts)
+    fit = fit or fit_rows(counts)
     theta, errors = np.asarray(fit.theta, float), np.asarray(fit.standard_errors, float)
 
     accuracy, decisive = np.nan, counts * (labels != 0.5)

@@ -14,6 +14,7 @@ from regime_jax._core.tracing import record, static
 from regime_jax.envs.loading import BUILT_IN, from_npz, task_maker
 from regime_jax.feedback.teachers import Teacher
 from regime_jax.pipeline.config import Config
+from regime_jax.pipeline.run import checked_task, settled_for
 from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.settings import SECTIONS, declared_options
 from regime_jax.sweeps.spec import Spec
@@ -36,11 +37,15 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cell:
-    """One point of the grid. Cells with the same task hold the same object."""
+    """One point of the grid, with its config settled. Cells with the same task share the object.
+
+    `sketch` is a task of the same shapes.
+    """
 
     index: int
     task: Recipe | Task
     config: Config
+    sketch: Task
 
 
 def seed_keys(seed: ArrayLike) -> Key[Array, "2"]:
@@ -54,6 +59,7 @@ def draw_task(seed: ArrayLike, task: Recipe | Task) -> Task:
 
 def make_cells(spec: Spec) -> list[Cell]:
     tasks: dict[Any, Recipe | Task] = {}
+    sketches: dict[Any, Task] = {}
     cells = []
     for index in range(spec.cells):
         sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
@@ -63,8 +69,25 @@ def make_cells(spec: Spec) -> list[Cell]:
         with blamed_on(spec, index):
             if place not in tasks:
                 tasks[place] = _task(spec, **sections["env"])
-            cells.append(Cell(index, tasks[place], _config(sections)))
+            task = tasks[place]
+            shape = (task.maker, task.sizes) if isinstance(task, Recipe) else task
+            if shape not in sketches:
+                sketches[shape] = _sketch(task)
+            config = settled_for(sketches[shape], _config(sections))
+            cells.append(Cell(index, task, config, sketches[shape]))
     return cells
+
+
+def _sketch(task: Recipe | Task) -> Task:
+    """A task's shapes, found without drawing it unless it is a Python environment."""
+    if isinstance(task, Task):
+        return checked_task(task)
+    try:
+        return jax.eval_shape(lambda seed: checked_task(draw_task(seed, task)), np.uint32(0))
+    except (TypeError, jax.errors.JAXIndexError):
+        if (drawn := checked_task(draw_task(0, task))).mdp.traced:
+            raise
+        return drawn
 
 
 @contextlib.contextmanager
@@ -98,14 +121,17 @@ def _task(spec: Spec, name: Any, **settings: Any) -> Recipe | Task:
 
 def _config(sections: dict[str, dict[str, Any]]) -> Config:
     config = Config(**sections["config"])
-    if not isinstance(config.teacher, Teacher):
-        raise ValueError(f"teacher must be a Teacher, not {config.teacher!r}")
+    teacher = config.teacher
+    if sections["teacher"]:
+        if not isinstance(teacher, Teacher):
+            raise ValueError(f"{', '.join(sections['teacher'])} cannot be set on your own teacher")
+        teacher = dataclasses.replace(teacher, **sections["teacher"])
     read = declared_options(config.method)
     return config.replace(
-        teacher=dataclasses.replace(config.teacher, **sections["teacher"]),
+        teacher=teacher,
         options={
             name: value
             for name, value in sections["options"].items()
-            if name in read or not isinstance(config.method, str)
+            if name in read or not isinstance(config.method, str | None)
         },
-    ).checked()
+    )

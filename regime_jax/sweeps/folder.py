@@ -20,11 +20,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Bool
 
-from regime_jax.io.files import atomic_write
+from regime_jax.io.files import atomic_write, check_version
 from regime_jax.sweeps.identity import describe, differences
 from regime_jax.sweeps.spec import Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, RESULTS, CHUNKS, LOCK = "sweep.json", "results.parquet", "chunks", ".lock"
 LIBRARIES = ("regime-jax", "jax", "jaxlib", "optax", "numpy", "pandas", "pyarrow")
 
@@ -32,7 +32,8 @@ LIBRARIES = ("regime-jax", "jax", "jaxlib", "optax", "numpy", "pandas", "pyarrow
 class Folder:
     """`claim` it to become its one writer, until its context ends."""
 
-    def __init__(self, path: Path, spec: Spec) -> None:
+    def __init__(self, path: Path, spec: Spec, continuous: bool = False) -> None:
+        self.continuous = continuous
         self.path, self.spec, self.held = path, spec, contextlib.ExitStack()
         self.description = describe(spec)
         self.launches: list[dict[str, Any]] = []
@@ -65,6 +66,16 @@ class Folder:
         return self._finished()
 
     def _adopt(self, stored: dict[str, Any], has_rows: bool) -> None:
+        if stored["format_version"] == 1:
+            if self.continuous and has_rows:
+                raise ValueError(
+                    f"the rows in {self.path} come from a release that planned and scored "
+                    "continuous states in another way. They can be read, but not added to"
+                )
+            # That release left these out of a Config, since they were its defaults.
+            wanted = self.description["spec"].get("config", {}).items()
+            unwritten = dict(wanted & {("method", "regime"), ("episodes", 2000)})
+            stored["spec"]["config"] = unwritten | stored["spec"].get("config", {})
         if changes := differences(stored, self.description):
             raise ValueError(
                 f"{self.path} holds a different sweep: {'; '.join(changes)}. Nothing was changed. "
@@ -146,16 +157,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a sweep's folder: it has no {MANIFEST}")
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
-        if not newer:
+        version = manifest["format_version"]
+        if version <= FORMAT_VERSION:
             differences(manifest, manifest)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path / MANIFEST} is damaged: {error!r}") from None
-    if newer:
-        raise ValueError(
-            f"{path} has format version {manifest['format_version']}, and this release reads up "
-            f"to {FORMAT_VERSION}. Upgrade regime-jax"
-        )
+    check_version(path, version, FORMAT_VERSION)
     return manifest
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from regime_jax.envs.loading import from_npz, task_maker
 from regime_jax.sweeps.spec import ENV, Spec
+from regime_jax.worlds.python import PythonWorld
 
 DATA = (str, int, float, tuple, np.ndarray, np.generic, jax.Array)
 # Their code is identified by the versions that each launch records.
@@ -99,6 +100,8 @@ def _parts(value: Any, seen: set[int]) -> Iterator[bytes | str]:
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         yield np.asarray(value).tobytes()
+    elif isinstance(value, PythonWorld):
+        inner = _environment(value)
     elif isinstance(value, tuple | list):
         inner = value
     elif isinstance(value, dict):
@@ -117,6 +120,29 @@ def _parts(value: Any, seen: set[int]) -> Iterator[bytes | str]:
         inner = _held_by(value)
     for each in inner:
         yield from _parts(each, seen)
+
+
+def _environment(world: PythonWorld) -> list[Any]:
+    """What defines a Python environment, without the state that stepping it changes."""
+    env, features = world.copies[0], world.featurizer and world.featurizer.function
+    parts = [
+        world.make.args[0],
+        world.spaces,
+        world.horizon,
+        features,
+        env.spec and env.spec.kwargs,
+    ]  # type: ignore[attr-defined]
+    parts = parts[1:] if parts[0] is env else parts
+    while True:
+        methods = [*vars(type(env)).values(), *vars(env).values()]
+        own = not type(env).__module__.startswith("gymnasium")
+        functions = [
+            each for each in (methods if own else vars(env).values()) if inspect.isfunction(each)
+        ]
+        parts += [type(env), functions, getattr(env, "_saved_kwargs", None)]
+        if env is env.unwrapped:
+            return parts
+        env = env.env
 
 
 def _held_by(value: Any) -> list[Any]:

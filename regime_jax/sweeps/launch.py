@@ -48,7 +48,8 @@ def sweep(
         spec: a TOML file, or a dict of the same form. The keywords take the place of its entries.
         out: the folder for results.parquet, from which the same call resumes. By default none.
         seeds: how many, from 0.
-        env: a task's name, a `Task`, a function `(key, **settings) -> Task` that JAX can trace, or
+        env: a task's name, a `Task`, a function `(key, **settings) -> Task` that JAX can trace
+            or that gives a Python environment, or
             a dict with one of these as "name" and its settings.
         grid: for each axis, a list of values, or a dict from the names to show to the values.
         config: the settings that do not vary.
@@ -67,8 +68,9 @@ def sweep(
 
 
 def launch(spec: Spec, path: Path, machine: Machine, progress: bool) -> pd.DataFrame:
-    trees = plant(make_cells(spec))
-    with Folder(path, spec) as folder:
+    cells = make_cells(spec)
+    trees = plant(cells)
+    with Folder(path, spec, any(cell.sketch.mdp.continuous for cell in cells)) as folder:
         if any(each != folder.description for each in together(lambda: folder.description)):
             raise ValueError("the processes were given different sweeps")
         done = from_leader(folder.claim)

@@ -12,6 +12,7 @@ from jaxtyping import Int
 
 from regime_jax._core.batching import LoopedLapack
 from regime_jax.envs.loading import BUILT_IN
+from regime_jax.feedback.teachers import Teacher
 from regime_jax.sweeps.cells import Recipe, blamed_on, draw_task
 from regime_jax.sweeps.devices import Machine, batched
 from regime_jax.sweeps.sizes import bytes_in_loops, bytes_of, readable
@@ -48,11 +49,19 @@ class Engine:
         self.spec, self.trees, self.machine, self.layout = spec, trees, machine, machine.layout
         self.programs: dict[Hashable, Program] = {}
         self.bound: dict[Step, tuple[Program, Any]] = {}
+        self.in_python = {tree for tree in trees if not tree.traced}
         self.width, self.workers = 1, 1
 
     def trace(self) -> None:
         for tree in self.trees:
-            self._trace(tree, ())
+            try:
+                if tree.traced:
+                    self._trace(tree, ())
+            except jax.errors.JAXTypeError:
+                # A teacher that needs real values is run in Python, as `run` does.
+                if all(isinstance(step.settings[1], Teacher) for step in tree.below[0].below):
+                    raise
+                self.in_python.add(tree)
         for recipe, tree in {tree.settings: tree for tree in self.trees}.items():
             # Values are checked only when they are concrete, so one task is drawn in the open.
             if isinstance(recipe, Recipe) and (
@@ -83,6 +92,9 @@ class Engine:
                 raise MemoryError(f"it needs {estimate} {readable(needed)}, and {free} can be used")
 
     def compile(self) -> None:
+        if not self.programs:
+            self.workers = self.machine.workers
+            return
         memory, passed = self.machine.memory, max(p.bytes_passed for p in self.programs.values())
         share = -(-self.spec.seeds // (len(self.layout.devices) * jax.process_count()))
         if self.layout.vectorised:
@@ -134,6 +146,8 @@ class Engine:
 
     def run(self, tree: Step, seeds: Int[np.ndarray, "n"]) -> Iterator[pa.Table]:
         """The rows of each of the tree's cells, for at most `width` seeds on each device."""
+        if tree in self.in_python:
+            return (row for seed in seeds for row in self._run_in_python(tree, seed, ()))
         devices = len(self.layout.devices)
         place, device = np.divmod(np.arange(len(seeds)), devices)
         slots = device * self.width + place
@@ -154,6 +168,17 @@ class Engine:
                 )
 
         return descend(tree, ())
+
+    def _run_in_python(
+        self, step: Step, seed: np.integer, above: tuple[Any, ...]
+    ) -> Iterator[pa.Table]:
+        with blamed_on(self.spec, step.cells[0]):
+            output = step.stage(np.uint32(seed), step.settings, *above)
+        for later in step.below:
+            yield from self._run_in_python(later, seed, (*above, output))
+        if not step.below:
+            columns = {name: np.asarray(number)[None] for name, number in output.items()}
+            yield pa.table({"cell": step.cells[:1], "seed": [seed]} | columns)
 
 
 def in_this_precision(function: Callable[[], Any]) -> Callable[[], Any]:

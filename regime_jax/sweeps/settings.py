@@ -8,11 +8,11 @@ from types import NoneType, UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from regime_jax._core import checks
-from regime_jax.design.methods import METHODS
 from regime_jax.envs.loading import task_maker
 from regime_jax.feedback.teachers import Teacher
 from regime_jax.interfaces import Method
-from regime_jax.pipeline.config import METHOD_NAMES, Config
+from regime_jax.pipeline.config import Config
+from regime_jax.pipeline.methods import METHODS
 from regime_jax.pipeline.task import Task
 
 SECTIONS = ("env", "config", "teacher", "options")
@@ -60,7 +60,7 @@ class Vocabulary:
         del self.types[Setting("config", "options")]
         for method in methods:
             if not is_object(method) and self.checked(METHOD, method) is not None:
-                checks.choice("method", method, METHOD_NAMES)
+                checks.choice("method", method, METHODS)
             self.types |= {Setting("options", name): (float,) for name in declared_options(method)}
         # The user's own method may read an option that it does not declare.
         self.any_option = any(map(is_object, methods))

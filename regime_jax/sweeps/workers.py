@@ -37,7 +37,9 @@ class Workers:
         self.most = self.devices * engine.width
         first = self.most if engine.layout.vectorised else self.devices
         self.backlogs = [
-            Backlog(0, tree, seeds, first) for tree, seeds in work.items() if len(seeds)
+            Backlog(0, tree, seeds, 1 if tree in engine.in_python else first)
+            for tree, seeds in work.items()
+            if len(seeds)
         ]
         self.finished: queue.SimpleQueue[list[pa.Table]] = queue.SimpleQueue()
         self.lock, self.stopped = threading.Lock(), threading.Event()

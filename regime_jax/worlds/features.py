@@ -15,7 +15,7 @@ from regime_jax.worlds.spaces import Spaces, entry_names
 
 MAX_FEATURES = 1_000
 # The indicators of observations number at most this, and neighbouring values then share one.
-INDICATORS = 256
+INDICATORS = 200
 
 
 @dataclasses.dataclass
@@ -44,7 +44,8 @@ class Featurizer:
     @contextlib.contextmanager
     def watching(self, env: Any) -> Iterator[list[np.ndarray]]:
         """Add to a list the features of every step that their owner takes."""
-        owner, rows, latest = self.owner(env), [], [None]
+        rows: list[np.ndarray] = []
+        owner, latest = self.owner(env), [None]
         function = self.function or owner.features
         of_outcome, own = sees_outcome(function), dict(vars(owner))
         reset, step = owner.reset, owner.step
@@ -59,10 +60,10 @@ class Featurizer:
         def watched_step(action: Any) -> Any:
             # Before the step, since a method may read the environment's own state.
             if not of_outcome:
-                rows.append(self._vector(function, latest[0], action))
+                rows.append(self.vector(function, latest[0], action))
             result = step(action)
             if of_outcome:
-                rows.append(self._vector(function, latest[0], action, result[0]))
+                rows.append(self.vector(function, latest[0], action, result[0]))
             latest[0] = copy.deepcopy(result[0])
             return result
 
@@ -73,7 +74,7 @@ class Featurizer:
             del owner.reset, owner.step
             vars(owner).update({name: own[name] for name in ("reset", "step") if name in own})
 
-    def _vector(self, function: Callable[..., Any], *arguments: Any) -> Float[np.ndarray, "d"]:
+    def vector(self, function: Callable[..., Any], *arguments: Any) -> Float[np.ndarray, "d"]:
         result = function(*arguments)
         try:
             if not isinstance(result, Mapping):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Shaped
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import in_chunks, kernel, merged, take
@@ -47,7 +47,7 @@ class PythonWorld:
     exact: ClassVar[None] = None
     basis_size: ClassVar[int] = 0
 
-    make: Callable[[], Any]
+    make: Any
     spaces: Spaces
     horizon: int
     featurizer: Featurizer | None = None
@@ -59,7 +59,7 @@ class PythonWorld:
 
     @staticmethod
     def of(
-        make: Callable[[], Any], featurizer: Featurizer, horizon: int | None = None
+        make: Callable[[], Any], featurizer: Featurizer | None, horizon: int | None = None
     ) -> "PythonWorld":
         """Describe an environment from its spaces, and from what a few steps show."""
         env = make()
@@ -68,7 +68,7 @@ class PythonWorld:
         horizon = time_limit(env) if horizon is None else horizon
         if horizon is not None:
             checks.count("the horizon (set a lower one)", horizon, most=MAX_STEPS)
-        own = None if featurizer.owner(env) is None else featurizer
+        own = None if featurizer is None or featurizer.owner(env) is None else featurizer
         world = PythonWorld(make, spaces, horizon or MAX_STEPS, own, copies=[env])
         if own is not None and not own.names:
             _probe(dataclasses.replace(world, horizon=1), 1)
@@ -115,7 +115,7 @@ class PythonWorld:
     def run(self, keys: Key[Array, "R M"], policies: Policy) -> Trajectory:
         def some_policies(inputs: tuple[Any, Policy]) -> Trajectory:
             def some_runs(draws: Any) -> Trajectory:
-                return self._run(*draws, inputs[1])
+                return self._run(draws[0], draws[1], inputs[1])
 
             draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), inputs[0])
             episodes = in_chunks(some_runs, draws, len(self.copies) // len(inputs[0][0]), False)
@@ -171,10 +171,8 @@ class PythonWorld:
 
     @contextlib.contextmanager
     def _playing(self, env: Any, seed: int) -> Iterator["Player"]:
-        watch = (
-            contextlib.nullcontext([]) if self.featurizer is None else self.featurizer.watching(env)
-        )
-        with watch as features:
+        watch: Any = self.featurizer and self.featurizer.watching(env)
+        with watch or contextlib.nullcontext([]) as features:
             yield Player(self, env, seed, features)
 
 
@@ -288,14 +286,18 @@ def _draws(
 def _act(
     policies: Policy,
     spaces: Spaces,
-    step: int,
-    states: Array,
-    allowed: Bool[Array, "R*M A"] | None,
+    step: Any,
+    states: Shaped[ArrayLike, "R*M ..."],
+    allowed: Bool[ArrayLike, "R*M A"] | None,
     uniforms: Float[Array, "R M H"],
 ) -> Int[Array, "R*M"]:
     def one(policy: Policy, state: Array, allowed: Array | None, uniform: Array) -> Array:
         probabilities = policy.distribution(spaces, step, state, allowed)
         return draw(cumulative(probabilities), uniform)
 
-    seen = jax.tree.map(lambda x: x.reshape(*uniforms.shape[:2], *x.shape[1:]), (states, allowed))
-    return merged(jax.vmap(jax.vmap(one), (None, 0, 0, 0))(policies, *seen, uniforms[..., step]))
+    seen, masks = jax.tree.map(
+        lambda x: x.reshape(*uniforms.shape[:2], *x.shape[1:]), (states, allowed)
+    )
+    return merged(
+        jax.vmap(jax.vmap(one), (None, 0, 0, 0))(policies, seen, masks, uniforms[..., step])
+    )

@@ -86,7 +86,7 @@ class Spaces:
 
     def entries(self, states: Any) -> Float[np.ndarray, "*batch n"]:
         """The entries of the observations that `state` gave."""
-        if self.sizes is None:
+        if self.sizes is None or self.lowest is None:
             return np.asarray(states)
         return np.stack(np.unravel_index(np.asarray(states), self.sizes), -1) + self.lowest
 

@@ -1,0 +1,122 @@
+"""A study on a Gymnasium environment that is stepped as Python. Its rewards are never read."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from regime_jax._core.progress import report
+from regime_jax._core.tracing import concatenated, take
+from regime_jax.interfaces import Queries, Trajectory
+from regime_jax.mdp.policies import uniform_policy
+from regime_jax.mdp.rollouts import rollout
+from regime_jax.pipeline.learner import Learner, State
+from regime_jax.plots.film import Film, traces, webp
+from regime_jax.study.code import Code
+from regime_jax.study.episodes import Episode, check_page_size, data_url, length_title
+from regime_jax.study.source import Source
+from regime_jax.study.store import Pair
+from regime_jax.worlds.features import Featurizer
+from regime_jax.worlds.making import camera, maker, resolve
+from regime_jax.worlds.python import PythonWorld
+from regime_jax.worlds.spaces import entry_names
+
+# The size of the page is foreseen from this many filmed episodes.
+TRIAL_FILMS = 20
+# The episodes that show whether a seed brings an episode back, and a round's pool if it does not.
+REPLAYS, FILMED_POOL = 4, 64
+# Without named features, labellers are given the means of at most this many of the observations.
+MAX_SUMMARISED = 12
+
+
+@dataclasses.dataclass
+class PythonSource(Source):
+    settings: dict[str, Any]
+    code: Code
+
+    @classmethod
+    def start(cls, code: Code, horizon: int | None, frames: bool) -> tuple[list[str], Self]:
+        source = cls({"kind": "simulator", "horizon": horizon, "frames": frames}, code)
+        world, spaces = source.world, source.world.spaces
+        code.entries["names"] = list(world.feature_names) if world.featurizer else []
+        layouts = {"observations": spaces.observations, "actions": spaces.actions}
+        source.settings |= {"horizon": world.horizon, "layouts": layouts}
+        if world.featurizer is None:
+            entries = list(entry_names(spaces.observations))[:MAX_SUMMARISED]
+            source.settings["summary"] = [f"mean {name}" for name in entries]
+        return list(world.feature_names), source
+
+    @functools.cached_property
+    def world(self) -> PythonWorld:
+        featurizer = Featurizer(resolve(self.code["features"]), self.code.entries.get("names", ()))
+        return PythonWorld.of(maker(self.code["env"]), featurizer, self.settings["horizon"])
+
+    @functools.cached_property
+    def film(self) -> Film | None:
+        make = camera(self.world.make) if self.settings["frames"] else None
+        return make and Film(self.world, make, lambda image: data_url("image/webp", webp(image)))
+
+    def store(self, folder: Path) -> None:
+        """Its code is the study's, and is stored with that."""
+
+    def ask(
+        self, key: PRNGKeyArray, learner: Learner, state: State, count: int
+    ) -> tuple[State, Queries]:
+        """Only what is chosen is filmed, by replaying it, unless the environment ignores seeds."""
+        if self.film is None or self._replays(self.film):
+            return learner.ask(key, state, count)
+        pool = None if state.model.costly else max(FILMED_POOL, 2 * count)
+        filming = Learner(self.film.world, learner.config.replace(pool=pool))
+        kept = state.dynamics.kept if learner.asking.chooser.fixed_pool else None
+        asked, queries = filming.ask(key, state.keeping(kept), count)
+        return asked.keeping(state.dynamics.kept), queries
+
+    def _replays(self, film: Film) -> bool:
+        episodes = rollout(
+            jax.random.key(0), self.world, uniform_policy(self.world), episodes=REPLAYS
+        )
+        return all(film.replays(take(episodes, index)) for index in range(REPLAYS))
+
+    def shown(self, queries: Queries) -> list[Pair]:
+        sides = jax.device_get(concatenated(queries.first, queries.second))
+        entries = self.world.spaces.entries(sides.states)
+        bounds = np.array([entries.min((0, 1)), entries.max((0, 1))])
+        episodes, count = [], len(sides.actions)
+        for index in range(count):
+            report(self.world, "Drawing the questions", index, count, "episodes")
+            episodes.append(self._episode(take(sides, index), bounds))
+            if len(episodes) == 2 * TRIAL_FILMS:
+                _foresee_page(episodes, count)
+        return list(zip(episodes[: count // 2], episodes[count // 2 :], strict=True))
+
+    def _episode(self, trajectory: Trajectory, bounds: Float[np.ndarray, "2 n"]) -> Episode:
+        spaces, length = self.world.spaces, int(trajectory.active.sum())
+        entries = spaces.entries(trajectory.states[: length + 1])
+        features = np.asarray(trajectory.features[:length])
+        steps = {
+            "observations": entries,
+            "actions": np.array(spaces.choices)[trajectory.actions[:length]],
+            "features": features,
+        }
+        media, summary = self.film and self.film.of(trajectory), None
+        if "summary" in self.settings:
+            summary = entries.mean(0)[:MAX_SUMMARISED]
+            if media is None and self.settings["frames"]:
+                names = list(entry_names(spaces.observations))
+                picture = traces(entries, names, bounds, self.world.horizon)
+                media = [data_url("image/webp", webp(picture))]
+        totals = features.sum(0, dtype=float)
+        return Episode(length_title(length), totals, steps, media=media or [], summary=summary)
+
+
+def _foresee_page(filmed: list[Episode], episodes: int) -> None:
+    """A frame is stored once however often it recurs, so only new ones count."""
+    early, late = (
+        {frame for episode in half for frame in episode.media}
+        for half in (filmed[:TRIAL_FILMS], filmed[TRIAL_FILMS:])
+    )
+    check_page_size(sum(map(len, late - early)) * episodes / TRIAL_FILMS)

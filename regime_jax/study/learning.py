@@ -1,0 +1,118 @@
+"""A study's learner: made from its folder, told the answers that count, and stored again."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from regime_jax.io.storage import load, save
+from regime_jax.pipeline.answers import Answers
+from regime_jax.pipeline.config import Config
+from regime_jax.pipeline.dynamics import Dynamics
+from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.methods import METHODS
+from regime_jax.reward import prior
+from regime_jax.study import migrations
+from regime_jax.study.code import Code
+from regime_jax.study.from_pool import PoolSource
+from regime_jax.study.from_python import PythonSource
+from regime_jax.study.from_task import TaskSource
+from regime_jax.study.history import LABELS
+from regime_jax.study.labels import read_history
+from regime_jax.study.source import Source
+from regime_jax.study.store import Study
+from regime_jax.study.weights import LEAST_ROOM, padded
+from regime_jax.worlds.making import resolve
+
+STATE = "rounds/state.npz"
+
+
+@dataclasses.dataclass
+class Learning:
+    """A study with its source and its code, none of which is imported until it is needed."""
+
+    study: Study
+    source: Source
+    code: Code
+
+    @staticmethod
+    def of(study: Study) -> "Learning":
+        code, kind = Code.stored(study.folder, study.source.get("code", {})), study.source["kind"]
+        if kind == "simulator":
+            return Learning(study, PythonSource(study.source, code), code)
+        return Learning(study, (PoolSource if kind == "pool" else TaskSource).restore(study), code)
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """The key that `regime run` gives its run for the same seed."""
+        return jax.random.split(jax.random.key(self.study.seed))[1]
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        method = self.code["method"] if self.code.entries else None
+        if isinstance(method, str) and ":" in method:
+            method = resolve(method)
+        settings: dict[str, Any] = {"episodes": self.study.source.get("episodes")}
+        if isinstance(self.source, PoolSource):
+            method, settings = method or self.source.method, {"known_dynamics": True}
+        return Learner(self.source.world, Config(method or "adaptive", LEAST_ROOM, **settings))
+
+    @property
+    def method_name(self) -> str | None:
+        name = self.code.entries.get("method")
+        return name if name in METHODS else None
+
+    def restore(self, at_hand: bool = True) -> State:
+        """The stored state, with the questions and answers that the folder has now.
+
+        Unless the world is `at_hand`, none of the user's code is run.
+        """
+        study, path = self.study, self.study.folder / STATE
+        if path.exists():
+            state = load(path)
+            model = state.dynamics.model or state.dynamics.planner.model()
+            state = dataclasses.replace(
+                state, dynamics=dataclasses.replace(state.dynamics, model=model)
+            )
+        else:
+            dynamics = migrations.stored_dynamics(study, self.source.world if at_hand else None)
+            state = self.learner.init(self.key) if dynamics is None else _unasked(dynamics)
+        rounds = jnp.asarray(len(study.rounds), jnp.int32)
+        return dataclasses.replace(state, answers=_answers(study), rounds=rounds)
+
+    def store(self, state: State) -> None:
+        """Write the state, without what the folder holds already or a planner can make again."""
+        if isinstance(self.source, PoolSource):
+            return
+        dynamics = state.dynamics
+        if dynamics.planner is not None:
+            dynamics = dataclasses.replace(dynamics, model=None)  # type: ignore[arg-type]
+        save(self.study.folder / STATE, dataclasses.replace(state, dynamics=dynamics, answers=None))  # type: ignore[arg-type]
+
+
+def _unasked(dynamics: Dynamics) -> State:
+    shape = (dynamics.model.dimension,)
+    known, none = prior(shape, dynamics.model.feature_scale()), jnp.zeros((), jnp.int32)
+    return State(dynamics, Answers.empty(0, shape), known, None, none)
+
+
+def _answers(study: Study) -> Answers:
+    """Every question, with the mean of its labellers' answers. The files are the only record."""
+    standing = read_history(study).standing
+    given = [[LABELS[answer.answer] for answer in standing[pair].values()] for pair in study.ids()]
+    counted = [[label for label in labels if not np.isnan(label)] for labels in given]
+    means = [sum(labels) / len(labels) if labels else np.nan for labels in counted]
+    pending = padded(np.array([not labels for labels in given]), 0) > 0
+    return Answers(
+        differences=jnp.asarray(padded(study.differences(), 0), float),
+        labels=jnp.asarray(padded(np.array(means), np.nan), float),
+        counts=jnp.asarray(padded(np.array(list(map(len, counted))), 0), float),
+        pending=jnp.asarray(pending),
+        steps=jnp.zeros(len(pending), jnp.int32),
+        asked=jnp.asarray(len(given), jnp.int32),
+        sound=jnp.asarray(True),
+    )
