@@ -1,17 +1,15 @@
 """How many simulated labels each method needs. It prints the tables of docs/methods.md.
 
-Run `python -m benchmarks.labels FOLDER`. Finished runs are kept in the folder; delete a method's
-files there to run it again.
+Run `python -m benchmarks.labels`.
 """
 
 import argparse
 from pathlib import Path
 
-import jax
 import pandas as pd
 
 from benchmarks import labels_report as report
-from benchmarks.labels_runs import BLOCK, LEARNED, PLAIN_POOL, STANDARD, TASKS, TEACHERS, rows
+from benchmarks.labels_runs import LEARNED, PLAIN_POOL, STANDARD, TASKS, TEACHERS, rows
 
 # The fewest and most labels of each curve.
 RANGES = {
@@ -41,9 +39,9 @@ def doublings(fewest: int, most: int) -> tuple[int, ...]:
     return tuple(fewest << times for times in range((most // fewest).bit_length()))
 
 
-def label_costs(folder: Path, seeds: int, figure: Path | None) -> list[pd.DataFrame]:
+def label_costs(seeds: int, figure: Path | None) -> list[pd.DataFrame]:
     found = pd.concat(
-        rows(folder, STANDARD, task, method, doublings(*LONGER.get((task, method), span)), seeds)
+        rows(STANDARD, task, method, doublings(*LONGER.get((task, method), span)), seeds)
         for task in TASKS
         for method, span in RANGES.items()
     )
@@ -62,9 +60,9 @@ def label_costs(folder: Path, seeds: int, figure: Path | None) -> list[pd.DataFr
     ]
 
 
-def other_conditions(folder: Path, seeds: int) -> pd.DataFrame:
+def other_conditions(seeds: int) -> pd.DataFrame:
     found = pd.concat(
-        rows(folder, condition, task, method, (CONDITION_LABELS,), seeds)
+        rows(condition, task, method, (CONDITION_LABELS,), seeds)
         for condition in (*TEACHERS, LEARNED)
         for task in TASKS
         for method in CONDITION_METHODS
@@ -72,9 +70,9 @@ def other_conditions(folder: Path, seeds: int) -> pd.DataFrame:
     return report.condition_table(found)
 
 
-def more_effort(folder: Path, seeds: int) -> pd.DataFrame:
+def more_effort(seeds: int) -> pd.DataFrame:
     found = pd.concat(
-        rows(folder, STANDARD, task, method, (CONDITION_LABELS,), seeds)
+        rows(STANDARD, task, method, (CONDITION_LABELS,), seeds)
         for task in LEVEL_TASKS
         for method in ("adaptive", "regime-pool", *EFFORTS)
     )
@@ -83,19 +81,14 @@ def more_effort(folder: Path, seeds: int) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where runs and compiled code are kept")
-    parser.add_argument("--seeds", type=int, default=2 * BLOCK, help="for the curves")
-    parser.add_argument("--condition-seeds", type=int, default=BLOCK, help="for the teachers")
+    parser.add_argument("--seeds", type=int, default=256, help="for the curves")
+    parser.add_argument("--condition-seeds", type=int, default=128, help="for the teachers")
     parser.add_argument("--figure", type=Path, help="draw the curves in this PNG or PDF")
     given = parser.parse_args()
-    if any(seeds < 1 or seeds % BLOCK for seeds in (given.seeds, given.condition_seeds)):
-        parser.error(f"seeds come in blocks of {BLOCK}")
-    given.folder.mkdir(parents=True, exist_ok=True)
-    jax.config.update("jax_compilation_cache_dir", str(given.folder / "compiled"))
-    for table in label_costs(given.folder, given.seeds, given.figure):
+    for table in label_costs(given.seeds, given.figure):
         print(report.markdown(table), end="\n\n", flush=True)
-    print(report.markdown(more_effort(given.folder, given.seeds)), end="\n\n", flush=True)
-    print(report.markdown(other_conditions(given.folder, given.condition_seeds)))
+    print(report.markdown(more_effort(given.seeds)), end="\n\n", flush=True)
+    print(report.markdown(other_conditions(given.condition_seeds)))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""The label benchmark's runs. Each block of seeds is stored when it ends, and is not run again."""
+"""The label benchmark's runs."""
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 import regime_jax as rj
 from regime_jax.design.mutual_information import mutual_information
-from regime_jax.pipeline.run import explore_stage, label_stage, prepare
+from regime_jax.pipeline.config import Asking, Exploring
+from regime_jax.pipeline.learner import explore_stage
+from regime_jax.pipeline.run import label_stage, prepare
 from regime_jax.planning.exact import reference_values
 
 # Tuning used the seeds below 128.
 FIRST_SEED = 10_000
-BLOCK = 128
 # Comparisons are padded with skipped labels to one of these sizes, so that few fits are compiled.
 ROOMS = (512, 2048)
 
@@ -54,29 +54,24 @@ VARIANTS = {
 }
 
 
+labelled = jax.jit(label_stage, static_argnames="traced")
+
+
 def rows(
-    folder: Path, condition: str, task: str, method: str, budgets: tuple[int, ...], seeds: int
+    condition: str, task: str, method: str, budgets: tuple[int, ...], seeds: int
 ) -> pd.DataFrame:
     """One row for each seed and budget."""
     config = VARIANTS[method] if method in VARIANTS else rj.Config(method)
     config = config.replace(known_dynamics=condition != LEARNED)
+    asking = config.stage(Asking)
     # With one label a round, too, a smaller budget is a prefix of a larger one.
-    shared = config.nested or (config.chooser.round_size == 1 and config.known_dynamics)
-    tables = []
-    for group in [budgets] if shared else [(labels,) for labels in budgets]:
-        for first in range(FIRST_SEED, FIRST_SEED + seeds, BLOCK):
-            path = folder / f"{condition}-{task}-{method}-{max(group)}-{first}.parquet"
-            if not path.exists():
-                found = [
-                    {"condition": condition, "task": task, "method": method} | row
-                    for seed in range(first, first + BLOCK)
-                    for row in one_seed(seed, condition, task, config, group)
-                ]
-                pd.DataFrame(found).to_parquet(path.with_suffix(".part"))
-                path.with_suffix(".part").rename(path)
-            tables.append(pd.read_parquet(path))
-    table = pd.concat(tables, ignore_index=True)
-    return table[table["labels"].isin(budgets)]
+    shared = asking.nested or (asking.chooser.round_size == 1 and config.known_dynamics)
+    return pd.DataFrame(
+        {"condition": condition, "task": task, "method": method} | row
+        for group in ([budgets] if shared else [(labels,) for labels in budgets])
+        for seed in range(FIRST_SEED, FIRST_SEED + seeds)
+        for row in one_seed(seed, condition, task, config, group)
+    )
 
 
 def one_seed(
@@ -88,10 +83,11 @@ def one_seed(
         config = config.replace(
             teacher=TEACHERS[condition](*reference_values(task.mdp, task.theta))
         )
-    common = prepare(task, rj.Config(known_dynamics=config.known_dynamics))[1]
     config = prepare(task, config.replace(labels=max(budgets)))[1]
-    evidence = label_stage(key, task, explore_stage(key, task.mdp, common), config)
-    differences, answers = np.asarray(evidence.differences), np.asarray(evidence.labels)
+    asking, dynamics = config.stage(Asking), explore_stage(key, task.mdp, config.stage(Exploring))
+    state = labelled(key, task, dynamics, asking, config.teacher, traced=True)
+    differences, answers = np.asarray(state.answers.differences), np.asarray(state.answers.labels)
+    spent = int(state.dynamics.episodes) - config.episodes
     found = []
     for labels in budgets:
         # Rows past the budget count as skipped.
@@ -100,12 +96,8 @@ def one_seed(
             differences.take(places, 0, mode="clip"),
             np.where(places < labels, answers.take(places, mode="clip"), np.nan),
         )
-        gap, loss = map(float, score(task, evidence.model, *data))
-        rollouts = (
-            evidence.rollouts
-            if config.chooser.fixed_pool
-            else evidence.rollouts * labels // max(budgets)
-        )
+        gap, loss = map(float, score(task, state.model, *data))
+        rollouts = spent if asking.chooser.fixed_pool else spent * labels // max(budgets)
         row = {
             "labels": labels,
             "seed": seed,
@@ -113,11 +105,11 @@ def one_seed(
             "failed": not np.isfinite(gap),
             "loss": loss,
             "labels_used": labels,
-            "episodes_used": rollouts + (0 if config.known_dynamics else config.episodes),
-            "rounds": config.replace(labels=labels).schedule[0],
+            "episodes_used": rollouts + config.episodes,
+            "rounds": config.replace(labels=labels).stage(Asking).schedule[0],
         }
         if config.method == "adaptive":
-            row["upper"] = float(upper_bound(key, evidence.model, *data))
+            row["upper"] = float(upper_bound(key, state.model, *data))
         found.append(row)
     return found
 

@@ -63,10 +63,6 @@ def not_finite(observation, action):
     return [np.nan]
 
 
-def of_outcome(observation, action, reached):
-    return reached
-
-
 def one_argument(observation):
     return [1]
 
@@ -78,6 +74,116 @@ class OwnCorridor(Corridor):
         return {"time": 1, "coin": self.cell == 1}
 
 
-class OwnCart(Cart):
-    def features(self, observation, action):
-        return super().features(self.seen, action)
+class RewardedCart(Cart):
+    """It has no features, a continuous push, and a reward for being at the dock."""
+
+    features = None
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, dock=1.0, scale=1.0):
+        self.dock, self.scale = dock, scale
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        seen = super().step(1 + float(action[0]))[0]
+        return seen, -self.scale * abs(seen["state"][0] - self.dock), False, False, {}
+
+
+class Sea(gymnasium.Env):
+    """Deep Sea Treasure (Vamplew et al. 2011), with Yang et al.'s convex treasures."""
+
+    DEPTHS = (1, 2, 3, 4, 4, 4, 7, 7, 9, 10, 11)
+    TREASURES = (0.7, 8.2, 11.5, 14.0, 15.1, 16.1, 19.6, 20.3, 22.4, 23.7, 0)
+    observation_space = spaces.MultiDiscrete([11, 11])
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = np.zeros(2, int)
+        return self.place, {}
+
+    def step(self, action):
+        row, column = np.clip(self.place + [(-1, 0), (1, 0), (0, -1), (0, 1)][action], 0, 10)
+        if row <= self.DEPTHS[column]:
+            self.place = np.array([row, column])
+        return self.place, 0, self.treasure(self.place) > 0, False, {}
+
+    def treasure(self, place):
+        return self.TREASURES[place[1]] * (place[0] == self.DEPTHS[place[1]])
+
+    def features(self, place, action, reached):
+        return {"treasure": self.treasure(reached), "step": 1}
+
+
+class Gated(gymnasium.Env):
+    """Three steps in a row. The best action is forbidden on the second, and taking it is a bug."""
+
+    observation_space = spaces.Discrete(4)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = 0
+        return self.cell, self.info()
+
+    def info(self):
+        return {"action_mask": np.array([1, 1, self.cell != 1], np.int8)}
+
+    def step(self, action):
+        assert self.info()["action_mask"][action], "a forbidden action was taken"
+        self.cell += 1
+        return self.cell, float(action), self.cell == 3, False, self.info()
+
+
+class GatedTable(Gated):
+    initial_state_distrib = np.eye(4)[0]
+    P: ClassVar[dict] = {
+        cell: {a: [(1.0, min(cell + 1, 3), float(a), cell >= 2)] for a in range(3)}
+        for cell in range(4)
+    }
+    P[1][2] = []
+
+
+class GatedLine(Gated):
+    """The same, with its cell as a real number."""
+
+    observation_space = spaces.Box(0, 3, (1,))
+
+    def reset(self, **settings):
+        cell, info = super().reset(**settings)
+        return np.float32([cell]), info
+
+    def step(self, action):
+        cell, *rest = super().step(action)
+        return np.float32([cell]), *rest
+
+
+class Unseeded(Corridor):
+    """It ignores its seed, so no episode can be replayed."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=None)
+
+
+class Scorer:
+    def __init__(self, coin):
+        self.coin = coin
+
+    def features(self, cell, action):
+        return {"coin": cell == self.coin, "push": action}
+
+
+class Pushes(Corridor):
+    def features(self, cell, action):
+        return {"push": action}
+
+
+class Doubled(gymnasium.Wrapper):
+    def features(self, cell, action):
+        return {"push": 2 * action}
+
+
+def mirrored():
+    return gymnasium.wrappers.TransformAction(Pushes(), lambda action: -action, None)
+
+
+def doubled():
+    return gymnasium.wrappers.TimeLimit(Doubled(Pushes()), 12)

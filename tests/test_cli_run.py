@@ -5,6 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import regime_jax as rj
 from tests import examples
@@ -33,6 +34,19 @@ def test_the_command_reports_what_run_gives(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_command_runs_a_python_environment_and_saves_and_films_its_policy(tmp_path):
+    files = ["--save", tmp_path / "policy.npz", "--gif", tmp_path / "run.gif"]
+    options = ["--env", "tests.simulators:Gated", "--labels", 100, "--episodes", 30]
+    outcome = regime("run", *options, *files, "--plot", tmp_path / "run.png", "--json")
+    printed = json.loads(outcome.stdout)
+    assert (printed["value"], printed["gap"], printed["steps_used"] % 3) == (5, None, 0)
+    assert printed["random_value"] == pytest.approx(2.5, abs=0.2)
+    assert "Trying the policy" in outcome.stderr
+    assert [rj.load(tmp_path / "policy.npz")(cell, cell) for cell in range(3)] == [2, 1, 2]
+    with Image.open(tmp_path / "run.gif") as film:
+        assert film.n_frames == 4
+
+
 def test_the_command_says_when_nothing_was_learned(tmp_path):
     transitions, features, initial = examples.tabular(0)
     path = tmp_path / "flat.npz"
@@ -55,7 +69,8 @@ def test_the_command_says_when_nothing_was_learned(tmp_path):
     [
         (["--env", "gridwold"], "Did you mean 'gridworld'"),
         (["--env", "missing.npz"], "missing.npz"),
-        (["--env", "Blackjack-v1"], "no transition table"),
+        (["--env", "Pendulum-v1", "--known-dynamics"], "needs a table"),
+        (["--gif", "nowhere/run.gif"], "the folder nowhere does not exist"),
         (["--labels", "-3"], "labels must be at least 1"),
         (["--seed", "-1"], "seed must be at least 0"),
     ],

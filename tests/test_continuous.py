@@ -86,7 +86,7 @@ def walk():
 def test_a_pytree_state_with_an_end_runs_through_the_pipeline():
     result = rj.run(KEY, rj.Task(walk(), jnp.array([-1.0])), rj.Config(labels=40, episodes=300))
     assert result.value > -4
-    assert result.gap < 0.05
+    assert np.isnan(result.gap) and result.random_value < -6
     assert not result.model_suspect
 
 
@@ -135,7 +135,7 @@ def test_a_basis_that_gives_nan_does_not_pass():
     with pytest.raises(ValueError, match="not finite"):
         rj.explore(KEY, broken, episodes=50)
     result = rj.run(KEY, rj.Task(broken, jnp.array([-1.0, 0])), rj.Config("uniform", 8, 50))
-    assert np.isnan(result.gap)
+    assert np.isnan(result.value)
     assert result.model_suspect
 
 

@@ -60,23 +60,10 @@ def test_the_users_features_keep_the_values(features):
 @pytest.mark.parametrize(
     ("make", "settings", "message"),
     [
-        (lambda: "Blackjack-v1", {}, "no transition table.*simulator"),
+        (lambda: "Blackjack-v1", {"features": np.ones((2, 1))}, "no transition table.*function"),
         (lambda: "CliffWalking-v1", {}, "a horizon is required"),
         (lambda: "Nowhere-v0", {}, "cannot make 'Nowhere-v0'"),
         (lambda: "FrozenLake-v1", {"features": np.ones((16, 1))}, "not linear in features"),
-        (
-            lambda: gymnasium.wrappers.TransformReward(
-                gymnasium.make("FrozenLake8x8-v1"), lambda r: 10 * r
-            ),
-            {},
-            "omits part.*reward 10",
-        ),
-        (lambda: gymnasium.make("Taxi-v4", fickle_passenger=True), {}, "omits part.*simulator"),
-        (
-            lambda: gymnasium.wrappers.StickyAction(gymnasium.make("Taxi-v4"), 0.2),
-            {},
-            "omits part.*simulator",
-        ),
     ],
 )
 def test_what_a_table_cannot_describe_is_refused(make, settings, message):

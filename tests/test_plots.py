@@ -185,6 +185,7 @@ def test_a_report_on_a_grid_shows_both_rewards(tmp_path, per_step):
     task = rj.envs.gridworld(jax.random.key(0), size=5, horizon=3)
     learned = jnp.broadcast_to(task.theta + 5, (3, 12) if per_step else (12,))
     blank = {field.name: 0 for field in dataclasses.fields(rj.Result)}
+    blank |= {"reward_map": None, "rewarded": True}
     result = rj.Result(**blank | {"theta": learned, "policy": rj.plan(task.mdp, learned)})
     figure = rj.plots.run_report(task, result)
     true, shifted = (np.asarray(panel.images[0].get_array()) for panel in figure.axes[2:4])
@@ -193,7 +194,7 @@ def test_a_report_on_a_grid_shows_both_rewards(tmp_path, per_step):
     rj.plots.save(figure, tmp_path / "run.png")
     assert len(rj.plots.run_report(dataclasses.replace(task, grid=None), result).axes) == 2
     if per_step:
-        advantages = dataclasses.replace(result, differences=jnp.zeros((6, 12)))
+        advantages = dataclasses.replace(result, rewarded=False)
         shown = " ".join(texts(rj.plots.run_report(task, advantages))).lower()
         assert "learned policy" in shown and "learned reward" not in shown and "weight" not in shown
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import regime_jax as rj
 from tests import examples
+from tests.test_continuous import walk
 
 KEY = jax.random.key(0)
 
@@ -37,6 +38,16 @@ def test_format_1_still_opens_and_continues(name):
     assert resumed.trajectories.actions.shape == (105, 3)
 
 
+def test_format_1s_results_settings_and_continuous_explorations_open():
+    saved = rj.load(Path(__file__).parent / "stored" / "format_1_run.npz")
+    task, result = rj.envs.river_swim(horizon=4), saved["result"]
+    assert rj.gap(task.mdp, task.theta, result.policy) == pytest.approx(result.gap, abs=1e-6)
+    assert rj.run(KEY, task, saved["config"].replace(episodes=10)).gap == result.gap
+    assert len(rj.plots.run_report(task, result).axes) == 2
+    resumed = rj.explore(KEY, walk(), episodes=4, resume=saved["exploration"]).trajectories
+    assert_array_equal(resumed.actions, rj.explore(KEY, walk(), episodes=8).trajectories.actions)
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path):
     rj.save(tmp_path / "policy.npz", [1])
     with pytest.raises(ValueError, match="cannot save a function"):
@@ -49,7 +60,7 @@ def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other.npz"
     for arrays, message in [
         ({"x": 1}, "not written by"),
-        ({"regime_jax": json.dumps({"format": 99})}, "upgrade"),
+        ({"regime_jax": json.dumps({"format": 99})}, "Upgrade"),
     ]:
         np.savez(path, **arrays)
         with pytest.raises(ValueError, match=message):

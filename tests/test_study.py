@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -55,10 +56,48 @@ def test_answers_imported_in_a_new_process_give_the_fit_in_memory(grid, tmp_path
 
     pairs = [rj.study.trajectories(grid, pair) for pair in ids]
     differences = [x["right"]["features"].sum(0) - x["left"]["features"].sum(0) for x in pairs]
-    expected = rj.fit_reward(np.array(differences), choices / 2)
     report = regime("fit", grid, "--json")
+    # Each terrain's indicator has the range 1.
+    expected = rj.fit_reward(np.array(differences), choices / 2, scale=1)
     np.testing.assert_allclose(report["theta"], expected.theta, atol=1e-4)
     assert (report["labels_used"], regime("status", grid, "--json")["pending"]) == (15, 5)
+
+
+@pytest.mark.parametrize("method", ["adaptive", "regime", "mutual-information", "regime-action"])
+def test_a_study_and_a_run_given_the_same_answers_agree(tmp_path, method):
+    task = rj.envs.garnet(jax.random.key(5))
+    rounds, size = (2, 12) if method in ("adaptive", "mutual-information") else (1, 24)
+    config = rj.Config(method, labels=24, episodes=60, rounds=rounds, teacher=rj.Teacher(np.inf))
+    result = rj.run(jax.random.split(jax.random.key(5))[1], task, config)
+    rj.study.new(tmp_path, env="garnet", seed=5, method=method, pairs=size, episodes=60)
+    for done in range(size, 25, size):
+        study, asked = open_study(tmp_path), np.asarray(result.differences[:done])
+        # A study shuffles the sides.
+        swapped = np.sum(study.differences() * asked, 1) < 0
+        signs = 1 - 2 * swapped[:, None]
+        np.testing.assert_allclose(study.differences() * signs, asked, atol=1e-5)
+        words = np.where((np.asarray(result.labels[:done]) > 0) ^ swapped, "right", "left")
+        answers = dict(zip(study.ids(), words, strict=True))
+        rj.study.import_answers(tmp_path, type_answers(tmp_path, answers))
+        if done < 24:
+            rj.study.next_round(tmp_path, pairs=size)
+    report = rj.study.fit(tmp_path)
+    np.testing.assert_allclose(report.theta, result.theta.ravel(), atol=1e-3)
+    gap = rj.gap(task.mdp, task.theta, rj.study.load_policy(tmp_path))
+    assert gap == pytest.approx(result.gap, abs=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "result"), [("task", "policy.npz"), ("pool", "ranking.csv")])
+def test_studies_of_format_1_open_and_go_on(tmp_path, kind, result):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / f"study-1-{kind}", tmp_path / "old")
+    answered = rj.study.status(folder).answered
+    if kind == "task":
+        assert rj.study.load_policy(folder)(0, 0) == 1
+    report = rj.study.fit(folder)
+    assert (report.labels_used, report.saved) == (answered, str(folder / result))
+    assert report.value_gained > 0
+    assert rj.study.next_round(folder, pairs=4).pending == 4
+    np.testing.assert_allclose(rj.study.fit(folder).theta, report.theta, atol=1e-4)
 
 
 def test_a_seed_fixes_the_study(original, tmp_path):

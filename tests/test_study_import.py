@@ -215,8 +215,8 @@ def test_a_new_round_keeps_everything_typed_into_the_sheet(folder, ids):
 
 def test_another_format_version_is_refused(folder, ids):
     manifest = json.loads((folder / "study.json").read_text())
-    (folder / "study.json").write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    (folder / "study.json").write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         study.status(folder)
 
 

@@ -1,19 +1,23 @@
+import functools
 import json
 import shutil
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from regime_jax import study
+from regime_jax import fit_reward, study
 from regime_jax.study import episodes
-from tests.simulators import Cart, Corridor, corridor_features
-from tests.studies import read_rows, simulate_answers
+from tests.simulators import Cart, Corridor, RewardedCart, Sea, Unseeded, corridor_features
+from tests.studies import read_rows, simulate_answers, type_answers
 
 
-def average_totals(env, policy, measure, horizon):
+def average_totals(env, policy, measure, horizon, episodes=50):
     totals = []
-    for seed in range(50):
+    for seed in range(episodes):
         observation, _ = env.reset(seed=seed)
         totals.append(0)
         for step in range(horizon):
@@ -65,7 +69,9 @@ def test_a_study_of_format_1_opens_and_goes_on(tmp_path):
     assert study.status(folder).labellers == {"simulated": 8}
     assert study.import_answers(folder, folder / "queries.csv", labeller="simulated").repeated == 8
     actions = [study.load_policy(folder)(cell, 0) for cell in range(1, 8)]
-    np.testing.assert_allclose(study.fit(folder).theta, [-0.138, -0.109, 1.013], atol=0.01)
+    known, report = study.comparisons(folder), study.fit(folder)
+    expected = fit_reward(known.differences, known.labels, scale=report.scale).theta
+    np.testing.assert_allclose(report.theta, expected, atol=1e-3)
     assert [study.load_policy(folder)(cell, 0) for cell in range(1, 8)] == actions
     assert study.next_round(folder, pairs=40).pending == 40
 
@@ -73,15 +79,127 @@ def test_a_study_of_format_1_opens_and_goes_on(tmp_path):
 def test_continuous_observations_with_dynamics_that_the_features_miss(tmp_path):
     study.new(tmp_path, env="tests.simulators:Cart", pairs=40, horizon=12, episodes=200)
     first = study.trajectories(tmp_path, read_rows(tmp_path / "queries.csv")[0]["id"])["left"]
-    assert len(np.unique(first["observations"], axis=0)) > 1
+    assert len(np.unique([seen["state"] for seen in first["observations"]], axis=0)) > 1
     simulate_answers(tmp_path, {"dock": 1, "pit": -1})
-    study.fit(tmp_path)
+    report = study.fit(tmp_path)
     env, random = Cart(), np.random.default_rng(0)
     learned, chance = (
         average_totals(env, policy, lambda seen: env.features(seen, 0)["dock"], 12)
         for policy in (study.load_policy(tmp_path), lambda *_: random.integers(3))
     )
     assert learned > 6 and chance < 2
+
+    def fitted(seen):
+        return np.array(list(env.features(seen, 0).values())) @ report.theta
+
+    real = [
+        average_totals(env, policy, fitted, 11, episodes=1000)
+        for policy in (study.load_policy(tmp_path), lambda *_: random.integers(3))
+    ]
+    assert report.value_gained == pytest.approx(
+        real[0] - real[1], abs=5 * report.value_gained_error
+    )
+    assert 0 < report.value_gained_error < 0.03 * report.value_gained and not report.model_suspect
+
+
+def test_a_study_with_no_features_learns_from_what_the_environment_showed(tmp_path):
+    env = RewardedCart()
+    assert study.new(tmp_path, env=RewardedCart, horizon=12, episodes=200).pairs == 8
+    for _ in range(3):
+        answers = {}
+        for row in read_rows(tmp_path / "queries.csv"):
+            sides = study.trajectories(tmp_path, row["id"])
+            away = {
+                k: sum(abs(x["state"][0] - 1) for x in v["observations"]) for k, v in sides.items()
+            }
+            answers[row["id"]] = min(away, key=away.get)
+        study.import_answers(tmp_path, type_answers(tmp_path, answers))
+        study.next_round(tmp_path)
+    assert all(map(env.action_space.contains, sides["left"]["actions"]))
+    assert all(map(env.observation_space.contains, sides["left"]["observations"]))
+    assert row["left"].startswith("12 steps: mean state[0]=")
+    assert "data:image/webp" in (tmp_path / "label.html").read_text(encoding="utf-8")
+    report = study.fit(tmp_path)
+    assert Path(report.picture).read_bytes().startswith(b"\x89PNG")
+    assert (
+        average_totals(env, study.load_policy(tmp_path), lambda x: abs(x["state"][0] - 1), 12) < 4
+    )
+
+
+def test_a_continuous_study_of_format_1_keeps_its_policy_and_goes_on(tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parent / "stored" / "study-1-continuous", tmp_path / "old"
+    )
+
+    def actions():
+        policy = study.load_policy(folder)
+        return [
+            policy({"state": np.array([x, 0])}, t) for x in (-1, -0.5, 0, 0.5, 1) for t in (0, 3)
+        ]
+
+    # As the release that stored it gave them.
+    assert actions() == [2, 0, 2, 2, 2, 0, 2, 0, 2, 0]
+    first = study.trajectories(folder, read_rows(folder / "queries.csv")[0]["id"])["left"]
+    assert first["observations"].shape == (7, 2)
+    assert study.next_round(folder, pairs=4).pending == 4
+    assert actions() == [2, 0, 2, 2, 2, 0, 2, 0, 2, 0]
+    assert study.fit(folder).value_gained > 0 and actions()[4] == 2
+
+
+@pytest.mark.parametrize("name", ["study-1", "study-1-continuous"])
+def test_without_its_environment_a_study_is_fitted_and_says_not_to_rely_on_it(tmp_path, name):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / name, tmp_path / "old")
+    manifest = folder / "study.json"
+    manifest.write_text(manifest.read_text().replace("tests.simulators", "gone"))
+    report = study.fit(folder)
+    assert report.saved and np.isnan(report.value_gained_error) and not report.stop
+    assert "model's own, because cannot load 'gone:" in report.advice
+
+
+def test_the_deepest_treasure_is_found_and_no_stop_is_advised_before_it_could_be(tmp_path):
+    theta, reports = {"treasure": 5, "step": -2.5}, {}
+    for name, explored in {"hasty": 8, "usual": None}.items():
+        study.new(
+            tmp_path / name, env=Sea, horizon=25, pairs=40, episodes=explored, method="regime"
+        )
+        simulate_answers(tmp_path / name, theta)
+        reports[name] = study.fit(tmp_path / name)
+    assert not reports["hasty"].stop and "untried" in reports["hasty"].advice
+    assert reports["hasty"].remaining_value_upper > reports["hasty"].value_gained
+    study.new(tmp_path / "sea", env=Sea, horizon=25, pairs=40)
+    for seed in range(2):
+        simulate_answers(tmp_path / "sea", theta, seed)
+        study.next_round(tmp_path / "sea", pairs=40)
+    simulate_answers(tmp_path / "sea", theta)
+    assert "untried" not in reports["usual"].advice + study.fit(tmp_path / "sea").advice
+    policy = study.load_policy(tmp_path / "sea")
+    assert average_totals(Sea(), policy, Sea().treasure, 25) == pytest.approx(23.7)
+
+
+def test_code_from_a_script_and_bound_methods_outlive_their_process(tmp_path):
+    script = """
+import regime_jax as rj
+from tests.simulators import Corridor, Scorer
+class Mine(Corridor): pass
+rj.study.new(%r, env=Mine, features=Scorer(coin=2).features, pairs=5, episodes=9, frames=False)
+"""
+    subprocess.run([sys.executable, "-c", script % str(tmp_path)], check=True)
+    study.next_round(tmp_path, pairs=5)
+    for row in read_rows(tmp_path / "queries.csv"):
+        for side in study.trajectories(tmp_path, row["id"]).values():
+            expected = np.c_[side["observations"][:-1] == 2, side["actions"]]
+            np.testing.assert_array_equal(side["features"], expected)
+
+
+def test_frames_show_what_happened_in_an_environment_that_ignores_its_seed(tmp_path):
+    study.new(tmp_path, env=Unseeded, features=corridor_features, pairs=5, episodes=9)
+    shown, frames = json.loads((tmp_path / "rounds" / "1.json").read_text()), set()
+    for pair in shown["pairs"]:
+        for side, view in zip(
+            study.trajectories(tmp_path, pair["id"]).values(), pair["sides"], strict=True
+        ):
+            frames |= set(zip(side["observations"].tolist(), view["media"], strict=True))
+    assert len(frames) == len({cell for cell, _ in frames}) > 2
 
 
 def test_a_method_reads_the_state_of_the_environment_that_is_filmed(tmp_path):
@@ -103,16 +221,16 @@ def test_too_many_frames_are_refused_and_nothing_is_left(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("env", "features", "message"),
     [
-        (Corridor, None, "needs a feature function"),
-        ("CartPole-v1", None, "--features module:attribute"),
-        ("Pendulum-v1", corridor_features, "Discrete actions"),
+        (Corridor, "tests.simulators:Scorer.features", "give an instance's"),
         ("tests.simulators:Hall", None, "cannot load 'tests.simulators:Hall'"),
         ("builtins:dict", None, "must give a gymnasium.Env"),
-        (Corridor, lambda observation, action: [1], "module-level"),
+        (
+            Corridor,
+            functools.partial(corridor_features, reached=threading.Lock()),
+            "cannot keep your features",
+        ),
         (Corridor, "tests.simulators:not_finite", "must be a finite number"),
         (Corridor, "tests.simulators:one_argument", r"must take \(observation, action\)"),
-        ("CartPole-v1", "tests.simulators:of_outcome", "without the next observation"),
-        ("tests.simulators:OwnCart", None, "depend on the observation and the action alone"),
     ],
 )
 def test_refusals(tmp_path, env, features, message):

@@ -81,7 +81,7 @@ def test_the_folder_has_one_row_for_each_run_and_says_what_made_them(folder, row
     assert (rows.groupby("seed").optimal_value.nunique() == 1).all()
     assert rows.optimal_value.nunique() == 6
     manifest = json.loads((folder / "sweep.json").read_text())
-    assert (manifest["format_version"], manifest["spec"]) == (1, SPEC)
+    assert (manifest["format_version"], manifest["spec"]) == (2, SPEC)
     assert manifest["launches"][0]["versions"]["jax"] == jax.__version__
     assert manifest["launches"][0]["devices"][0]["platform"] == jax.default_backend()
 
@@ -93,7 +93,7 @@ def test_rows_are_those_of_run(folder, rows):
         task = rj.envs.garnet(for_task, states=6, dimension=3, horizon=3)
         config = rj.Config(labels=6, episodes=20, teacher=rj.Teacher(mistake=row.mistake))
         result = rj.run(for_run, task, config)
-        for name in rows.columns[5:-1]:
+        for name in rows.columns[5:].drop("failed"):
             assert float(row[name]) == pytest.approx(float(getattr(result, name)), abs=1e-5), name
     assert rj.sweeps.replay(folder, row)[1].gap == result.gap
 
@@ -167,7 +167,7 @@ def test_a_damaged_chunk_is_named_and_made_again(folder, rows):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format_version": 2}', "Upgrade"), ("{", "damaged"), ("[]", "damaged")]
+    ("text", "message"), [('{"format_version": 3}', "Upgrade"), ("{", "damaged"), ("[]", "damaged")]
 )
 def test_a_manifest_that_cannot_be_read_is_refused(folder, text, message):
     (folder / "sweep.json").write_text(text)

@@ -143,7 +143,7 @@ def test_budgets_share_one_exploration_and_nested_methods_one_design():
     grid = {"method": ["regime", "adaptive"], "labels": [8, 32, 16], "ridge": [1, 2]}
     (tree,) = plant(make_cells(spec_of(**grid)))
     (exploring,) = tree.below
-    designs = [(step.settings.method, step.settings.labels) for step in exploring.below]
+    designs = [(step.settings[0].method, step.settings[0].labels) for step in exploring.below]
     assert designs == [("regime", 32), ("adaptive", 8), ("adaptive", 32), ("adaptive", 16)]
     assert sorted(tree.cells) == list(range(12))
 

@@ -89,9 +89,9 @@ def test_lemma_14_bounds_the_widths_of_the_data(seed, ridge):
     mdp = rj.linear_mdp(*examples.linear(seed), 3)
     found = rj.explore(KEY, mdp, episodes=80, bonus=0.5, ridge=ridge, rule="paper")
     visited = (np.arange(3), found.trajectories.actions, found.trajectories.states[:, :-1])
-    for squares in (found.model.widths**2, found.state.squares):
+    for squares in (found.model.widths**2, found.planner.state.squares):
         assert (np.asarray(squares)[visited].sum(0) <= 4 + 1e-2).all()
-    assert_allclose(found.state.squares, found.model.widths**2, rtol=5e-3)
+    assert_allclose(found.planner.state.squares, found.model.widths**2, rtol=5e-3)
 
 
 @given(seeds, st.floats(0.05, 1))

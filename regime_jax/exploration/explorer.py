@@ -76,9 +76,9 @@ def explore(
     each = world.actions * world.basis_size if sampled else world.dimension
     checks.storage(f"{episodes:,} episodes", episodes, world.horizon, each + 4)
     found = _explore(checks.key(key), world, episodes, name, paper, (beta, penalty, growth), resume)
-    if world.continuous and not checks.is_traced(found):
-        if not np.isfinite(getattr(found.model, "basis", found.trajectories.features)).all():
-            raise ValueError("the simulator's features or basis gave a number that is not finite")
+    numbers = getattr(found.model, "basis", found.trajectories.features)
+    if world.continuous and not checks.is_traced(numbers) and not np.isfinite(numbers).all():
+        raise ValueError("the simulator's features or basis gave a number that is not finite")
     return found
 
 

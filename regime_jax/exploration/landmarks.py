@@ -35,9 +35,12 @@ from regime_jax.mdp.generic import GenericFeatures
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import repeat_policy
 from regime_jax.planning.landmarks import WALKS, LandmarkModel, LandmarkPolicy, Landmarks, steps_of
+from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_STEERED
 
-MAX_ACTIONS = 64
-MAX_OBSERVED = 64
+# The landmarks, and the transitions of each action: for up to three observed numbers, and for more.
+LANDMARKS = (4096, 8192)
+# With many actions there are fewer, to stay within this many pairs of a landmark and an action.
+MAX_PAIRS, LEAST_LANDMARKS = 2**16, 2048
 SUCCESSORS = 8
 # Transitions are absorbed this many at a time, so that any batch reuses one compiled kernel.
 INTAKE = 8192
@@ -68,13 +71,14 @@ class LandmarkPlanner:
     @staticmethod
     def empty(world: Any) -> "LandmarkPlanner":
         actions, size = world.actions, world.observation_size
-        if actions > MAX_ACTIONS or size > MAX_OBSERVED:
+        if actions > MAX_STEERED or size > MAX_OBSERVED:
             raise ValueError(
-                f"landmarks take at most {MAX_ACTIONS} actions and {MAX_OBSERVED} numbers in an "
-                f"observation, and this world has {actions:,} and {size:,}. Wrap it to give fewer"
+                f"landmarks take at most {MAX_STEERED} actions and {MAX_OBSERVED} numbers in an "
+                f"observation, and this world has {actions:,} and {size:,}. Give it a basis"
             )
         # More dimensions need more landmarks, and more actions make each one dearer.
-        rows = (actions, (4096 if size <= 3 else 8192) // (1 if actions <= 12 else 2))
+        affordable = max(LEAST_LANDMARKS, 1 << (MAX_PAIRS // actions).bit_length() - 1)
+        rows = (actions, min(LANDMARKS[size > 3], affordable))
         points, flags = jnp.zeros((*rows, size)), jnp.zeros(rows, bool)
         masked = world.spaces is not None and world.spaces.masked
         allowed = jnp.zeros((*rows, actions), bool) if masked else None

@@ -19,6 +19,8 @@ NEIGHBOURS = 16
 # The ridge on a local regression's slopes, as a share of its points' squared distances.
 SLOPE_RIDGE = 0.003
 SOLVER_STEPS = 8
+# Changes are noisy where they scatter this much more, in squares, than their origins do.
+NOISY = 4
 
 
 @record
@@ -105,7 +107,7 @@ def predict(
     changes = (memory.changes / spread).T[:, rows]
     change = jnp.sum(regression_weights(offsets, nearness) * changes, 1)
     scatter = jnp.sum(nearness * (changes - change[:, None]) ** 2, (0, 1))
-    noisy = scatter > 4 * jnp.sum(nearness * offsets**2, (0, 1)) + 1e-9
+    noisy = scatter > NOISY * jnp.sum(nearness * offsets**2, (0, 1)) + 1e-9
     weights = convex_weights(offsets, nearness)
     return Prediction(change.T * spread, rows, weights, noisy, jnp.sqrt(typical))
 

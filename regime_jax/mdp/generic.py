@@ -2,13 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from regime_jax._core.tracing import record
 
 WAVES = 48
 # Each block's size sets its share of the prior. Simple rewards are the likelier ones.
-CONSTANT, LINEAR, SQUARE, WAVY, ACTION = 1.0, 1.0, 0.5, 1.0, 0.2
+CONSTANT, LINEAR, SQUARE, PRODUCT, WAVY, ACTION = 1.0, 1.0, 0.5, 0.5, 1.0, 0.2
+# Up to this many numbers of an observation, each two are multiplied.
+MAX_MULTIPLIED = 12
 # An ending pays once, so it is worth this share of a whole episode's steps.
 ENDING = 0.25
 
@@ -56,11 +59,13 @@ class GenericFeatures:
         here, there = ((point - self.centre) / self.spread for point in (observation, reached))
         control, share = self.actions[action], len(self.centre) ** -0.5
         one = jnp.ones_like(here[..., :1])
+        rows, columns = np.triu_indices(len(self.centre) * (len(self.centre) <= MAX_MULTIPLIED), 1)
         angles = jnp.concatenate([here, control], -1) @ self.frequencies + self.phases
         blocks = [
             CONSTANT * one,
             LINEAR * share * here,
             SQUARE * share * (here**2 - 1),
+            PRODUCT * share * here[..., rows] * here[..., columns],
             WAVY * (2 / len(self.phases)) ** 0.5 * jnp.cos(angles),
             ACTION * jnp.concatenate([control, control**2], -1),
             self.ending * ended[..., None] * jnp.concatenate([one, share * there / 2], -1),

@@ -172,16 +172,16 @@ class Config:
             episodes = episodes_within(budget, world.horizon)
         # Whether Algorithm 2 applies depends on the model too, so None leaves that open.
         second = paper and method == "regime" and not self.known_dynamics
-        settled = self.checked().replace(
+        rewarded = self.replace(method=method).feedback.rewarded
+        if not rewarded and not isinstance(world, MDP):
+            raise ValueError("action comparisons need a finite MDP, and this world is not one")
+        return self.checked().replace(
             method=method,
             planner=planner,
             episodes=0 if self.known_dynamics else episodes,
-            per_step=bool(self.per_step),
+            per_step=bool(self.per_step) and rewarded,
             policy_class=self.policy_class or (None if second else "all"),
         )
-        if not settled.feedback.rewarded and not isinstance(world, MDP):
-            raise ValueError("action comparisons need a finite MDP, and this world is not one")
-        return settled
 
     def stage(self, kind: type[Stage]) -> Stage:
         """The settings that one stage reads, from a settled config."""

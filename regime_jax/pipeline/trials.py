@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import record, repeat
-from regime_jax.interfaces import Model, Policy, World
+from regime_jax.interfaces import Model, Policy, Trajectory, World
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import repeat_policy
 from regime_jax.pipeline.config import episodes_within
@@ -45,7 +45,7 @@ class Estimate:
 class Trial:
     """A policy's return under the learned reward: as the model promised it, and in real episodes.
 
-    `baseline` is what the model promises of random actions.
+    `baseline` is the real return of random actions.
     """
 
     promised: Float[Array, ""]
@@ -98,11 +98,8 @@ def learned_reward(world: World, model: Model, theta: Array) -> Any:
     return theta if world.dimension else lambda ran: model.describe(world, ran).features @ theta
 
 
-def judged(model: Model, theta: Array, policy: Policy, delivered: Estimate) -> Trial:
-    """Set what a policy delivered beside what the model promises."""
-    # The optimal policy of a zero reward takes random actions.
-    random = model.optimal_features(jnp.zeros_like(theta)[None])[0]
-    return Trial(jnp.sum(model.policy_features(policy) * theta), jnp.sum(random * theta), delivered)
+def promise(model: Model, theta: Float[Array, "*H d"], policy: Policy) -> Float[Array, ""]:
+    return jnp.sum(model.policy_features(policy) * theta)
 
 
 def tried(
@@ -117,13 +114,17 @@ def tried(
     attempts = 1 if dynamics.planner is None else ATTEMPTS
     dynamics = dynamics.reserve((attempts - 1) * size)
 
+    def play(number: Any, model: Model, policy: Policy) -> tuple[Trajectory, Estimate]:
+        episodes = repeat_policy(jax.random.fold_in(key, number), world, policy, size)
+        returns = step_rewards(learned_reward(world, model, theta), episodes).sum(1)
+        return episodes, Estimate.of(returns)
+
     def attempt(last: Attempt) -> Attempt:
         report(world, "Trying the policy", last.number + 1, attempts, "attempts at most")
         model = last.dynamics.model
         policy = plan(model)
-        episodes = repeat_policy(jax.random.fold_in(key, last.number), world, policy, size)
-        returns = step_rewards(learned_reward(world, model, theta), episodes).sum(1)
-        trial = judged(model, theta, policy, Estimate.of(returns))
+        episodes, delivered = play(last.number, model, policy)
+        trial = Trial(promise(model, theta, policy), random.mean, delivered)
         finished = ~trial.falls_short(IMPROVABLE, 1) | (last.number + 1 == attempts)
         spent = last.dynamics.spent(size, episodes.active.sum())
         if world.traced:
@@ -139,6 +140,8 @@ def tried(
         )
         return Attempt(last.number + 1, learned, policy, trial, finished)
 
+    idle, random = play(ATTEMPTS, dynamics.model, uniform_policy(world))
+    dynamics = dynamics.spent(size, idle.active.sum())
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plan, dynamics.model))
     zero = jnp.zeros((), float)
     nothing = Trial(zero, zero, Estimate(zero, zero))

@@ -231,16 +231,19 @@ class LandmarkModel:
             )
             return rewards + DISCOUNT * functools.reduce(jnp.add, terms)
 
-        def backup(_: Array, later: Array) -> Array:
+        # The loops carry values and not scores, or XLA would repeat the maximum in every gather.
+        def backup(_: Array, later: Float[Array, "S B"]) -> Array:
             if temperature is None:
-                return scores(functools.reduce(jnp.maximum, restricted(later, allowed)))
-            return scores(choose(later, temperature, allowed)[0])
+                return functools.reduce(jnp.maximum, restricted(scores(later), allowed))
+            return choose(scores(later), temperature, allowed)[0]
 
         def advance(later: Array, steps: Array) -> tuple[Array, Array]:
-            now = jax.lax.fori_loop(0, steps, backup, later)
-            return now, now - restricted(now, allowed).max(0)
+            later = jax.lax.fori_loop(0, steps, backup, later)
+            now = scores(later)
+            return later, now - restricted(now, allowed).max(0)
 
-        kept = jax.lax.scan(advance, rewards, jnp.diff(stages(self.horizon), prepend=1))[1]
+        gaps = jnp.diff(stages(self.horizon), prepend=1)
+        kept = jax.lax.scan(advance, jnp.zeros_like(rewards[0]), gaps)[1]
         return kept.transpose(3, 0, 2, 1)
 
     def _walk(self, distribution: Callable[[Array, Array], Array]) -> tuple[Array, Array, Array]:

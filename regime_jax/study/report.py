@@ -19,7 +19,7 @@ from regime_jax.pipeline.config import Config, Fitting
 from regime_jax.pipeline.learner import Outcome, State, belief, conclude
 from regime_jax.pipeline.reward_map import reward_map
 from regime_jax.pipeline.stopping import remaining_value
-from regime_jax.pipeline.trials import judged, learned_reward, score
+from regime_jax.pipeline.trials import Trial, learned_reward, promise, score
 from regime_jax.study import migrations
 from regime_jax.study.agreement import Agreement, agreement
 from regime_jax.study.from_pool import RANKING, PoolSource
@@ -144,13 +144,14 @@ def _advised(
     gain, error, short, missing, hidden = report.value_gained, 0.0, False, 0.0, 0.0
     model, planner, theta = outcome.dynamics.model, outcome.dynamics.planner, outcome.theta
     if absence is not None:
-        trial = judged(model, theta, outcome.policy, None)  # type: ignore[arg-type]
-        gain, error = float(trial.promised - trial.baseline), math.nan
+        # The optimal policy of a zero reward takes random actions.
+        chance = promise(model, theta, model.plan(0 * theta))
+        gain, error = float(promise(model, theta, outcome.policy) - chance), math.nan
     elif not isinstance(learning.source, PoolSource):
         world, key = learning.source.world, jax.random.fold_in(learning.key, 2)
         random, real = score(key, world, learned_reward(world, model, theta), outcome.policy)
         gain, error = float(real.mean - random.mean), math.hypot(real.error, random.error)
-        trial = judged(model, theta, outcome.policy, real)
+        trial = Trial(promise(model, theta, outcome.policy), random.mean, real)
         short = bool(trial.falls_short() or (outcome.trial is not None and outcome.model_suspect))
         missing = max(0.0, float(trial.promised - real.mean)) if short else 0.0
     if isinstance(planner, Counts):

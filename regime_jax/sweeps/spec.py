@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from jax.tree_util import Partial
 
 from regime_jax._core import checks
 from regime_jax.feedback.teachers import Teacher
@@ -148,7 +149,9 @@ def _fixed(section: str, entry: Any) -> Iterator[tuple[Setting, Any]]:
         values = {field: getattr(entry, field.name) for field in dataclasses.fields(entry)}
         entry = {f.name: value for f, value in values.items() if plain_value(value) != f.default}
     elif section == "teacher" and callable(entry):
-        yield Setting("config", "teacher"), entry
+        # A Config wraps it, which must not make it another teacher than the same one in a dict.
+        bare = isinstance(entry, Partial) and not entry.args and not entry.keywords
+        yield Setting("config", "teacher"), entry.func if bare else entry
         return
     elif section == "env" and not isinstance(entry, Mapping):
         entry = {"name": entry}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core.linalg import units
-from regime_jax._core.tracing import chunked_map, kernel, record, take
+from regime_jax._core.tracing import chunked_map, kernel, record
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.policies import choose
 from regime_jax.mdp.rollouts import Roller, Traced
@@ -75,8 +75,10 @@ class Recorded(Traced):
 
     @kernel()
     def optimal_features(self, thetas: Float[Array, "B d"]) -> Float[Array, "B d"]:
-        each = chunked_map(self.policy_features, self.plans(thetas), elements_each=self.actions)
-        return take(each, (slice(None), 0))
+        def best(theta: Array) -> Array:
+            return self.features[jnp.argmax(self.features @ theta)]
+
+        return chunked_map(best, thetas, elements_each=self.actions)
 
     def policy_features(self, policy: Any) -> Float[Array, "1 d"]:
         return policy.distribution(self, 0, 0, None)[None] @ self.features

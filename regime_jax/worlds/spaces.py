@@ -15,8 +15,9 @@ from jaxtyping import Array, Float
 from regime_jax._core.tracing import record, static
 
 MAX_STATES = 20_000
-MAX_OBSERVED = 1_000
 MAX_ACTIONS = 1_000
+# The limits where observations cannot be numbered, and so are planned on landmarks.
+MAX_OBSERVED = MAX_STEERED = 64
 # The values that each entry of a continuous action takes, by the number of entries.
 LEVELS = {1: 5, 2: 3, 3: 3}
 
@@ -48,11 +49,7 @@ class Spaces:
     def of(observations: Any, actions: Any) -> "Spaces":
         """Describe two Gymnasium spaces, or say why they cannot be used."""
         lowest, highest, whole = _bounds(observations, "observations")
-        if len(lowest) > MAX_OBSERVED:
-            raise ValueError(
-                f"the observations, {_named(observations)}, have {len(lowest):,} numbers, above "
-                f"the limit of {MAX_OBSERVED:,}. Wrap the environment to give a short state vector"
-            )
+        choices, ordered = _choices(actions)
         numbering: Any = None, None
         if whole.all() and np.log(highest - lowest + 1).sum() <= math.log(MAX_STATES + 0.5):
             numbering = (tuple(map(int, part)) for part in (lowest, highest - lowest + 1))
@@ -61,7 +58,17 @@ class Spaces:
                 f"the observations, {observations}, are above the limit of {MAX_STATES:,} states. "
                 "Wrap the environment to give the quantities that its state is made of"
             )
-        return Spaces(_layout(observations), _layout(actions), *_choices(actions), *numbering)
+        elif len(lowest) > MAX_OBSERVED:
+            raise ValueError(
+                f"the observations, {_named(observations)}, have {len(lowest):,} numbers, above "
+                f"the limit of {MAX_OBSERVED}. Wrap the environment to give a short state vector"
+            )
+        elif len(choices) > MAX_STEERED:
+            raise ValueError(
+                f"the actions, {_named(actions)}, are above the limit of {MAX_STEERED} for "
+                "continuous observations. Wrap the environment to give a shorter list of them"
+            )
+        return Spaces(_layout(observations), _layout(actions), choices, ordered, *numbering)
 
     @property
     def observation_size(self) -> int:
