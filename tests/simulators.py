@@ -136,10 +136,9 @@ class Gated(gymnasium.Env):
 class GatedTable(Gated):
     initial_state_distrib = np.eye(4)[0]
     P: ClassVar[dict] = {
-        cell: {a: [(1.0, min(cell + 1, 3), float(a), cell >= 2)] for a in range(3)}
+        cell: {a: [(1.0, min(cell + 1, 3), a, cell >= 2)] * ((cell, a) != (1, 2)) for a in range(3)}
         for cell in range(4)
     }
-    P[1][2] = []
 
 
 class GatedLine(Gated):

@@ -61,7 +61,6 @@ def test_the_users_features_keep_the_values(features):
     ("make", "settings", "message"),
     [
         (lambda: "Blackjack-v1", {"features": np.ones((2, 1))}, "no transition table.*function"),
-        (lambda: "CliffWalking-v1", {}, "a horizon is required"),
         (lambda: "Nowhere-v0", {}, "cannot make 'Nowhere-v0'"),
         (lambda: "FrozenLake-v1", {"features": np.ones((16, 1))}, "not linear in features"),
     ],

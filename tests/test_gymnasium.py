@@ -96,7 +96,7 @@ def test_a_run_learns_a_wish_and_reports_what_the_policy_really_earns(dock, tmp_
     rj.save(tmp_path / "result.npz", result)
     mean, error = real_return(RewardedCart(dock), rj.load(tmp_path / "result.npz").policy, 12)
     assert result.value == pytest.approx(mean, abs=4 * np.hypot(error, result.value_error))
-    assert result.gap == pytest.approx(result.value / result.random_value) and result.gap < 0.45
+    assert result.gap == pytest.approx(float(result.value / result.random_value)) and result.gap < 0.45
     assert result.steps_used == 12 * result.episodes_used and not result.model_suspect
     figure = rj.plots.run_report(task, result)
     assert {"state[0]", "state[1]"} <= {panel.get_xlabel() for panel in figure.axes}
@@ -115,7 +115,7 @@ def test_the_environments_reward_reaches_the_learner_only_through_labels():
         for task in [rj.envs.from_gymnasium(lambda s=scale: RewardedCart(scale=s), horizon=12)]
     )
     assert_array_equal(first.policy.advantages, second.policy.advantages)
-    assert second.value == pytest.approx(-3 * first.value) and np.isnan(first.gap)
+    assert second.value == pytest.approx(-3 * float(first.value)) and np.isnan(first.gap)
 
 
 def test_a_sweep_of_a_python_environment_gives_runs_rows_and_summarises_their_value(tmp_path):
@@ -171,3 +171,22 @@ def test_a_table_that_omits_some_dynamics_gives_way_to_stepping():
     task, table = rj.envs.from_gymnasium(lake), rj.envs.from_gymnasium("FrozenLake-v1")
     ran = rj.rollout(KEY, task.mdp, rj.plan(table.mdp, table.theta), episodes=400)
     assert_allclose(task.theta(ran).sum(1).mean(), 7.44, atol=0.7)
+
+
+def test_a_policy_that_is_not_told_the_step_does_not_put_off_its_goal():
+    env = gymnasium.make("FrozenLake-v1", is_slippery=False)
+    task = rj.envs.from_gymnasium(env)
+    policy = rj.plan(task.mdp, task.theta)
+    assert real_return(env, lambda observation, _: policy(observation), 6, 1)[0] == 1
+
+
+@pytest.mark.parametrize(("optimum", "gap"), [(6, 1 / 3.5), (4, np.nan), (1, np.nan)])
+def test_a_supplied_optimum_gives_a_gap_unless_it_is_beaten(optimum, gap):
+    task = rj.envs.from_gymnasium(GatedTable, horizon=3, optimal_value=optimum)
+    assert_allclose(rj.run(KEY, task, rj.Config(labels=60, episodes=48)).gap, gap, rtol=1e-4)
+
+
+def test_a_new_tasks_teacher_labels_episodes_that_another_ran():
+    first, second = (rj.envs.from_gymnasium(RewardedCart, horizon=12) for _ in range(2))
+    ran = rj.rollout(KEY, first.mdp, rj.uniform_policy(first.mdp), episodes=3)
+    assert_allclose(second.theta(ran), -np.abs(ran.states[:, 1:, 0] - 1))

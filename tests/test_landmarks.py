@@ -119,7 +119,7 @@ def test_the_stages_work_on_landmarks_and_the_model_keeps_its_promise(explored, 
     policy = rj.load(tmp_path / "policy.npz")
     real = rj.rollout(KEY, world, policy, episodes=500).totals().mean(0) @ theta
     assert real > 7
-    assert rj.value(found.model, theta, policy) == pytest.approx(real, rel=0.05)
+    assert rj.value(found.model, theta, policy) == pytest.approx(float(real), rel=0.05)
     assert [policy({"place": place, "speed": 0.0}) for place in (0.0, 1.7)] == [2, 0]
     with pytest.raises(ValueError, match="the observation has shape"):
         policy(np.zeros(3))

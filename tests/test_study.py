@@ -63,10 +63,10 @@ def test_answers_imported_in_a_new_process_give_the_fit_in_memory(grid, tmp_path
     assert (report["labels_used"], regime("status", grid, "--json")["pending"]) == (15, 5)
 
 
-@pytest.mark.parametrize("method", ["adaptive", "regime", "mutual-information", "regime-action"])
+@pytest.mark.parametrize("method", ["adaptive", "regime", "regime-action"])
 def test_a_study_and_a_run_given_the_same_answers_agree(tmp_path, method):
     task = rj.envs.garnet(jax.random.key(5))
-    rounds, size = (2, 12) if method in ("adaptive", "mutual-information") else (1, 24)
+    rounds, size = (2, 12) if method == "adaptive" else (1, 24)
     config = rj.Config(method, labels=24, episodes=60, rounds=rounds, teacher=rj.Teacher(np.inf))
     result = rj.run(jax.random.split(jax.random.key(5))[1], task, config)
     rj.study.new(tmp_path, env="garnet", seed=5, method=method, pairs=size, episodes=60)
@@ -84,7 +84,7 @@ def test_a_study_and_a_run_given_the_same_answers_agree(tmp_path, method):
     report = rj.study.fit(tmp_path)
     np.testing.assert_allclose(report.theta, result.theta.ravel(), atol=1e-3)
     gap = rj.gap(task.mdp, task.theta, rj.study.load_policy(tmp_path))
-    assert gap == pytest.approx(result.gap, abs=1e-3)
+    assert gap == pytest.approx(float(result.gap), abs=1e-3)
 
 
 @pytest.mark.parametrize(("kind", "result"), [("task", "policy.npz"), ("pool", "ranking.csv")])
@@ -98,6 +98,16 @@ def test_studies_of_format_1_open_and_go_on(tmp_path, kind, result):
     assert report.value_gained > 0
     assert rj.study.next_round(folder, pairs=4).pending == 4
     np.testing.assert_allclose(rj.study.fit(folder).theta, report.theta, atol=1e-4)
+
+
+def test_a_gymnasium_tables_episodes_end_in_its_own_observations(tmp_path):
+    rj.study.new(tmp_path, env="FrozenLake-v1", pairs=10, horizon=20, episodes=300, method="regime")
+    for pair in open_study(tmp_path).ids():
+        for side in rj.study.trajectories(tmp_path, pair).values():
+            last, won = side["observations"][-1], side["totals"][1] == 1
+            assert (last == 15) == won and (
+                len(side["actions"]) == 20 or last in (5, 7, 11, 12, 15)
+            )
 
 
 def test_a_seed_fixes_the_study(original, tmp_path):

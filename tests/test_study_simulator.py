@@ -74,6 +74,9 @@ def test_a_study_of_format_1_opens_and_goes_on(tmp_path):
     np.testing.assert_allclose(report.theta, expected, atol=1e-3)
     assert [study.load_policy(folder)(cell, 0) for cell in range(1, 8)] == actions
     assert study.next_round(folder, pairs=40).pending == 40
+    for row in read_rows(folder / "queries.csv")[7:9]:
+        side = study.trajectories(folder, row["id"])["left"]
+        assert (side["observations"][0], side["actions"].dtype.kind) == (3, "i")
 
 
 def test_continuous_observations_with_dynamics_that_the_features_miss(tmp_path):

@@ -136,7 +136,9 @@ def _summary(task: "Task", result: "Result") -> dict[str, Any]:
 def _print_report(summary: dict[str, Any]) -> None:
     print("{env}, {method}, seed {seed}".format(**summary))
     known, exact = math.isfinite(summary["optimal_value"]), summary["value_error"] == 0
-    if known:
+    if known and math.isnan(summary["gap"]) and math.isfinite(summary["value"]):
+        print("  gap     none: real episodes beat the optimum that was given")
+    elif known:
         print(
             f"  gap     {summary['gap']:.3f}   (0 is optimal, 1 is no better than random actions)"
         )

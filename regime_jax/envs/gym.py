@@ -13,7 +13,7 @@ from regime_jax.mdp.constructors import sparse_mdp
 from regime_jax.pipeline.task import Task
 from regime_jax.worlds.features import Featurizer, sees_outcome
 from regime_jax.worlds.making import maker, resolve
-from regime_jax.worlds.python import PythonWorld, time_limit
+from regime_jax.worlds.python import USUAL_STEPS, PythonWorld, time_limit
 from regime_jax.worlds.rewards import RewardLog
 
 # Steps on which the table is compared with what the environment really does.
@@ -50,7 +50,7 @@ def from_gymnasium(
         env_or_id: an environment, its id, or a function that makes it; code may be given
             as "module:attribute". An id or a function lets
             many copies step side by side, which is faster.
-        horizon: H; by default the environment's time limit.
+        horizon: H; by default the environment's time limit, or 100.
         features: a function `(observation, action)` or `(observation, action, next_observation)`;
             by default the environment's method `features`, or else generic ones. With a table they
             may be `[S,d]`, `[S,A,d]` or `[S,A,S,d]`, the reward must be linear in them, and by
@@ -65,6 +65,7 @@ def from_gymnasium(
         if features is not None and not callable(features):
             raise ValueError(f"{reason}, so its features must be a function") from None
         world = PythonWorld.of(make, Featurizer(features), horizon)
+        world.check_limits()
         task = Task(*RewardLog.beside(world), tuple(world.feature_names) or None)
     return dataclasses.replace(task, optimal_value=optimal_value)
 
@@ -75,9 +76,9 @@ def from_table(environment: Any, horizon: int | None, features: Any = None) -> T
     name = spec.id if spec else type(core).__name__
     if not hasattr(core, "P") or not hasattr(core, "initial_state_distrib"):
         raise NoTable(f"{name} has no transition table")
-    horizon = time_limit(environment) if horizon is None else horizon
-    if horizon is None:
-        raise ValueError(f"{name} has no time limit, so a horizon is required")
+    if features is None and Featurizer(None).owner(environment) is not None:
+        raise NoTable(f"{name} has a method `features`, which may read its state")
+    horizon = (time_limit(environment) or USUAL_STEPS) if horizon is None else horizon
     table = _read(core.P, core.observation_space.n, core.action_space.n)
     allowed = _check_against_steps(name, environment, table)
     live = _reachable(table, core.initial_state_distrib, allowed)
@@ -102,6 +103,22 @@ def from_table(environment: Any, horizon: int | None, features: Any = None) -> T
         action_mask=None if allowed.all() else with_end(allowed),
     )
     return Task(mdp, checks.floats("theta", theta), names)
+
+
+def last_observations(env_or_id: Any) -> Callable[[int, int, int], int]:
+    """What a table shows after a step that ends an episode, whose task rests in one more state.
+
+    The function takes the state, the action, and the number of the reward's indicator.
+    """
+    core = maker(env_or_id)().unwrapped
+    table = _read(core.P, core.observation_space.n, core.action_space.n)
+    levels = np.unique(table.rewards)
+
+    def last(state: int, action: int, level: int) -> int:
+        fits = table.ends[state, action] & (table.rewards[state, action] == levels[level])
+        return table.successors[state, action, np.argmax(fits * table.probabilities[state, action])]
+
+    return last
 
 
 def _read(listing: Any, states: int, actions: int) -> Table:

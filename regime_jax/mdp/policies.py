@@ -86,7 +86,12 @@ class Acting:
 
 @kernel()
 def _most_probable(policy: Any, world: Any, step: Any, state: Any, allowed: Any) -> Array:
-    return policy.distribution(world, step, state, allowed).argmax()
+    """Of tied actions, the one that stays best as time runs out, since the rest only put it off."""
+    now = policy.distribution(world, step, state, allowed)
+    if not isinstance(policy, TabularPolicy):
+        return now.argmax()
+    later = (jnp.arange(policy.horizon) >= step).astype(now.dtype) @ policy.probabilities[:, state]
+    return jnp.where(now == now.max(), later, -1).argmax()
 
 
 @record

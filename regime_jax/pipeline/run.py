@@ -31,7 +31,8 @@ class Result:
     Attributes:
         policy: the final policy.
         theta: the learned reward; for "regime-action", the advantage weights ξ.
-        gap: (V* − V^π) / (V* − V^uniform). It is NaN if V* is not known, or if the run failed.
+        gap: (V* − V^π) / (V* − V^uniform). It is NaN if V* is not known, if the policy clearly
+            beats a V* that was supplied, or if the run failed.
         value: V^π, the policy's true expected return: exact where there is a table, and otherwise
             a mean over fresh episodes. It is NaN if the run failed.
         optimal_value: V*, or NaN.
@@ -192,22 +193,30 @@ def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) 
         truth = None if callable(theta) else world.exact
         best = np.nan if truth is None else reference_values(truth, theta)[0]
     uniform, achieved = score(jax.random.fold_in(key, 2), world, theta, outcome.policy)
-    result = _result(outcome, state, jnp.asarray(best, float), uniform.mean, achieved)
+    result = _result(
+        outcome,
+        state,
+        jnp.asarray(best, float),
+        task.optimal_value is not None,
+        uniform.mean,
+        achieved,
+    )
     picture = reward_map(outcome.dynamics.model, outcome.theta) if is_generic(world) else None
     return dataclasses.replace(result, reward_map=picture, rewarded=fitting.feedback.rewarded)
 
 
 @kernel()
 def _result(
-    outcome: Outcome, state: State, best: Array, uniform: Array, achieved: Estimate
+    outcome: Outcome, state: State, best: Array, supplied: bool, uniform: Array, achieved: Estimate
 ) -> Result:
     model: Any = outcome.dynamics.model
     sound_model = _finite(model.probabilities if model.costly else model.dynamics)
     # NaN weights still pick actions, so the values alone would hide a failure.
     sound = _finite((outcome.theta, outcome.policy, uniform, achieved))
-    gap = jnp.where(
-        sound & jnp.isfinite(best), normalised_gap(best, uniform, achieved.mean), jnp.nan
-    )
+    # A supplied optimum that real episodes clearly beat is not the optimum.
+    beaten = jnp.maximum(uniform, achieved.mean - 4 * achieved.error - (best - uniform) / 10) > best
+    known = jnp.isfinite(best) & ~(beaten & supplied)
+    gap = jnp.where(sound & known, normalised_gap(best, uniform, achieved.mean), jnp.nan)
     return Result(
         policy=outcome.policy,
         theta=outcome.theta,

@@ -23,7 +23,7 @@ from regime_jax.study.store import Pair
 from regime_jax.worlds.features import Featurizer
 from regime_jax.worlds.making import camera, maker, resolve
 from regime_jax.worlds.python import PythonWorld
-from regime_jax.worlds.spaces import entry_names
+from regime_jax.worlds.spaces import Layout, entry_names, is_nested, rebuilt
 
 # The size of the page is foreseen from this many filmed episodes.
 TRIAL_FILMS = 20
@@ -42,9 +42,11 @@ class PythonSource(Source):
     def start(cls, code: Code, horizon: int | None, frames: bool) -> tuple[list[str], Self]:
         source = cls({"kind": "simulator", "horizon": horizon, "frames": frames}, code)
         world, spaces = source.world, source.world.spaces
+        world.check_limits()
         code.entries["names"] = list(world.feature_names) if world.featurizer else []
         layouts = {"observations": spaces.observations, "actions": spaces.actions}
-        source.settings |= {"horizon": world.horizon, "layouts": layouts}
+        nested = {name: layout for name, layout in layouts.items() if is_nested(layout)}
+        source.settings |= {"horizon": world.horizon, "layouts": nested}
         if world.featurizer is None:
             entries = list(entry_names(spaces.observations))[:MAX_SUMMARISED]
             source.settings["summary"] = [f"mean {name}" for name in entries]
@@ -98,8 +100,10 @@ class PythonSource(Source):
         entries = spaces.entries(trajectory.states[: length + 1])
         features = np.asarray(trajectory.features[:length])
         steps = {
-            "observations": entries,
-            "actions": np.array(spaces.choices)[trajectory.actions[:length]],
+            "observations": _stored(spaces.observations, entries),
+            "actions": _stored(
+                spaces.actions, np.array(spaces.choices)[trajectory.actions[:length]]
+            ),
             "features": features,
         }
         media, summary = self.film and self.film.of(trajectory), None
@@ -111,6 +115,11 @@ class PythonSource(Source):
                 media = [data_url("image/webp", webp(picture))]
         totals = features.sum(0, dtype=float)
         return Episode(length_title(length), totals, steps, media=media or [], summary=summary)
+
+
+def _stored(layout: Layout, entries: Float[np.ndarray, "T n"]) -> np.ndarray:
+    """Values as the environment had them. Nested ones stay flat, for `trajectories` to rebuild."""
+    return entries if is_nested(layout) else np.array([rebuilt(layout, row) for row in entries])
 
 
 def _foresee_page(filmed: list[Episode], episodes: int) -> None:

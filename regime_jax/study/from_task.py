@@ -11,7 +11,9 @@ from jaxtyping import PRNGKeyArray
 
 from regime_jax import envs
 from regime_jax._core.tracing import take
-from regime_jax.interfaces import Queries, Trajectory, World
+from regime_jax.envs.gym import last_observations
+from regime_jax.envs.loading import task_maker
+from regime_jax.interfaces import Queries, Trajectory
 from regime_jax.io.storage import load, save
 from regime_jax.pipeline.learner import Learner, State
 from regime_jax.pipeline.task import Task
@@ -26,7 +28,7 @@ MAX_NUMBERS = 2 * 10**8
 @dataclasses.dataclass
 class TaskSource(Source):
     settings: dict[str, Any]
-    environment: World
+    world: Any
 
     @classmethod
     def start(cls, name: str, task: Task) -> tuple[list[str], Self]:
@@ -34,6 +36,7 @@ class TaskSource(Source):
         settings = {
             "kind": "task",
             "env": name,
+            "gymnasium": task_maker(name) is envs.from_gymnasium,
             "horizon": task.mdp.horizon,
             "actions": task.action_names,
             "grid": task.grid and task.grid.terrain.tolist(),
@@ -46,10 +49,6 @@ class TaskSource(Source):
         return cls(
             settings, table or load_task(settings["env"], study.seed, settings["horizon"]).mdp
         )
-
-    @property
-    def world(self) -> World:
-        return self.environment
 
     def store(self, folder: Path) -> None:
         # A built-in simulator is code, so it is made again from its name and the seed.
@@ -73,10 +72,18 @@ class TaskSource(Source):
             pairs.append((show(take(queries.first, row)), show(take(queries.second, row))))
         return pairs
 
+    @functools.cached_property
+    def _last_observation(self) -> Any:
+        name = self.settings["env"]
+        return last_observations(name) if self.settings.get("gymnasium") else None
+
     def _episode(self, trajectory: Trajectory) -> Episode:
         length = int(trajectory.active.sum())
         states, actions = trajectory.states[: length + 1], np.asarray(trajectory.actions[:length])
         features = np.asarray(trajectory.features[:length])
+        if self._last_observation and states[-1] == self.world.states - 1:
+            last = self._last_observation(states[-2], actions[-1], features[-1].argmax())
+            states = np.append(states[:-1], last)
         return Episode(
             title=length_title(length),
             totals=features.sum(0, dtype=float),

@@ -66,6 +66,11 @@ class Learning:
         name = self.code.entries.get("method")
         return name if name in METHODS else None
 
+    def check_limits(self) -> None:
+        """Refuse a world that format 1 took and that cannot be explored now."""
+        if isinstance(self.source, PythonSource):
+            self.source.world.check_limits()
+
     def restore(self, at_hand: bool = True) -> State:
         """The stored state, with the questions and answers that the folder has now.
 

@@ -44,7 +44,7 @@ class Report(Weights):
             comes from the environment itself: from its table, or from fresh episodes.
         value_gained_error: its standard error. NaN if only the model was at hand.
         model_suspect: the policy delivered clearly less than the model promised.
-        remaining_value: what knowing the reward exactly is expected to add, plus that shortfall.
+        remaining_value: what knowing the reward exactly is expected to add, plus any shortfall.
         remaining_value_upper: its 90% upper bound, with what untried actions could add.
         stop: whether more rounds are not worth their answers. `advice` says why.
         saved: the policy's file, or a pool's ranking. None if nothing was learned.
@@ -70,6 +70,7 @@ def fit(folder: Folder) -> Report:
     study, known, key = learning.study, comparisons(folder), jax.random.fold_in(learning.key, 3)
     try:
         learner, absence = learning.learner, None
+        learning.check_limits()
     except ValueError as error:
         learner, absence = None, error
     state = learning.restore(at_hand=learner is not None)
@@ -153,19 +154,19 @@ def _advised(
         gain, error = float(real.mean - random.mean), math.hypot(real.error, random.error)
         trial = Trial(promise(model, theta, outcome.policy), random.mean, real)
         short = bool(trial.falls_short() or (outcome.trial is not None and outcome.model_suspect))
-        missing = max(0.0, float(trial.promised - real.mean)) if short else 0.0
+        missing = max(0.0, float(trial.promised - real.mean - 2 * real.error))
     if isinstance(planner, Counts):
         hidden = float(planner.unexplored_value(theta))
     upper, enough = report.remaining_value_upper + missing + hidden, ENOUGH * (gain - 2 * error)
     if absence is not None:
         advice = f"Do not rely on these values: they are the model's own, because {absence}."
-    elif short:
+    elif hidden > max(enough, 0):
+        advice = "Go on: untried actions could lead to more. Explore them with `next --episodes N`."
+    elif short or missing > max(enough, 0):
         advice = (
             f"Go on: the policy falls {missing:.3g} short of what the model promised, even after "
             "any replanning. Explore more with `next --episodes N`."
         )
-    elif hidden > max(enough, 0):
-        advice = "Go on: untried actions could lead to more. Explore them with `next --episodes N`."
     elif upper > enough:
         advice = "Go on: more answers could still change the choice."
     else:

@@ -114,6 +114,7 @@ def next_round(folder: Folder, *, pairs: int | None = None, episodes: int | None
         learning = Learning.of(open_study(folder))
         total = sum(learning.study.rounds) + (pairs or PAIRS)
         checks.count("the study's number of pairs", total, most=MOST_PAIRS)
+        learning.check_limits()
         state = learning.restore()
         if episodes is not None:
             checks.count("episodes", episodes, most=MOST_EPISODES)

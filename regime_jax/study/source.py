@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from jaxtyping import PRNGKeyArray
 
-from regime_jax.interfaces import Queries, World
+from regime_jax.interfaces import Queries
 from regime_jax.pipeline.learner import Learner, State
 from regime_jax.study.store import Pair
 
@@ -16,9 +16,7 @@ class Source(Protocol):
     """`settings` go into the manifest, and with the files of `store` they bring the source back."""
 
     settings: dict[str, Any]
-
-    @property
-    def world(self) -> World: ...
+    world: Any
 
     def store(self, folder: Path) -> None: ...
 

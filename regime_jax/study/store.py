@@ -133,8 +133,7 @@ def _unpack(
         if f"{name}_offsets" in arrays
     }
     for name, layout in layouts.items():
-        values = [rebuilt(layout, entries) for entries in steps[name]]
-        steps[name] = values if layout[0] in ("dict", "tuple") else np.array(values)
+        steps[name] = [rebuilt(layout, entries) for entries in steps[name]]
     return {"totals": arrays["totals"][row, side].copy()} | steps
 
 

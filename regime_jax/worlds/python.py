@@ -20,7 +20,7 @@ from regime_jax.mdp.dynamics import cumulative, draw
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import Roller, repeat_policy
 from regime_jax.worlds.features import Featurizer, Indicators
-from regime_jax.worlds.spaces import Spaces
+from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_STEERED, Spaces, named
 
 MAX_STEPS = 2_000
 # The horizon of an environment that neither states a time limit nor shows one in random episodes.
@@ -64,8 +64,11 @@ class PythonWorld:
         """Describe an environment from its spaces, and from what a few steps show."""
         env = make()
         spaces = Spaces.of(env.observation_space, env.action_space)
-        spaces = dataclasses.replace(spaces, masked="action_mask" in env.reset(seed=0)[1])
-        horizon = time_limit(env) if horizon is None else horizon
+        spaces = dataclasses.replace(spaces, masked=_gives_masks(env, spaces))
+        limit = time_limit(env)
+        # Landmarks would take the time limit for an ending that belongs to the state.
+        if horizon is None or (limit and limit < horizon and spaces.sizes is None):
+            horizon = limit
         if horizon is not None:
             checks.count("the horizon (set a lower one)", horizon, most=MAX_STEPS)
         own = None if featurizer is None or featurizer.owner(env) is None else featurizer
@@ -73,12 +76,28 @@ class PythonWorld:
         if own is not None and not own.names:
             _probe(dataclasses.replace(world, horizon=1), 1)
         if horizon is None:
+            world.check_limits()
             probes = _probe(world, PROBES)
             lengths, cut = probes.active.sum(1), ~probes.terminated  # type: ignore[operator]
             limited = (cut.any() or lengths.min() == lengths.max()) and lengths.max() < MAX_STEPS
             horizon = int(lengths.max()) if limited else USUAL_STEPS
         indicators = Indicators(spaces) if own is None and spaces.sizes is not None else None
         return dataclasses.replace(world, horizon=horizon, indicators=indicators)
+
+    def check_limits(self) -> None:
+        """Refuse spaces that are too large to be planned on landmarks."""
+        env = self.copies[0]
+        if self.continuous and self.observation_size > MAX_OBSERVED:
+            raise ValueError(
+                f"the observations, {named(env.observation_space)}, have "
+                f"{self.observation_size:,} numbers, above the limit of {MAX_OBSERVED}. Wrap the "
+                "environment to give a short state vector"
+            )
+        if self.continuous and self.actions > MAX_STEERED:
+            raise ValueError(
+                f"the actions, {named(env.action_space)}, are above the limit of {MAX_STEERED} for "
+                "continuous observations. Wrap the environment to give a shorter list of them"
+            )
 
     @property
     def continuous(self) -> bool:
@@ -208,6 +227,8 @@ class Player:
         self.states.append(self.world.spaces.state(observation))
         if self.world.spaces.masked:
             self.masks.append(self._mask(None if self.over else info.get("action_mask")))
+        elif "action_mask" in info:
+            raise ValueError('info["action_mask"] must be given from the first step on, or never')
         if self.world.film is not None:
             frame = self.world.film(self.env, len(self.actions), self.over)
             self.frames += [] if frame is None else [frame]
@@ -241,6 +262,10 @@ class Player:
         if world.listener is not None:
             world.listener(episode, self.rewards, self.frames)
         return episode
+
+
+def _gives_masks(env: Any, spaces: Spaces) -> bool:
+    return "action_mask" in env.reset(seed=0)[1] or "action_mask" in env.step(spaces.action(0))[4]
 
 
 def time_limit(env: Any) -> int | None:

@@ -36,14 +36,15 @@ class RewardFunction:
 class RewardLog:
     """A Python environment's own rewards, for the episodes that its world has run."""
 
-    def __init__(self) -> None:
+    def __init__(self, world: PythonWorld) -> None:
         self.rewards: dict[bytes, np.ndarray] = {}
+        self.world = dataclasses.replace(world, listener=self._note)
 
     @staticmethod
     def beside(world: PythonWorld) -> tuple[PythonWorld, "RewardLog"]:
         """The world with a new log listening to it, and that log."""
-        log = RewardLog()
-        return dataclasses.replace(world, listener=log._note), log
+        log = RewardLog(world)
+        return log.world, log
 
     def _note(self, episode: Trajectory, rewards: list[Any], frames: list[Any]) -> None:
         row = np.array(rewards, float).reshape(len(rewards), -1)
@@ -57,9 +58,13 @@ class RewardLog:
     def __call__(self, episodes: Trajectory) -> Float[np.ndarray, "*batch H"]:
         episodes, rewards = jax.device_get(episodes), np.zeros(episodes.actions.shape)
         for index in np.ndindex(*rewards.shape[:-1]):
-            if (row := self.rewards.get(digest(take(episodes, index)))) is None:
-                raise ValueError("these episodes were not run in this task's own mdp")
-            rewards[index] = row
+            episode = take(episodes, index)
+            if digest(episode) not in self.rewards:
+                # It comes from a saved state, and was run by another process.
+                self.world.replay(episode)
+            if digest(episode) not in self.rewards:
+                raise ValueError("these episodes were not run in this task, and cannot be replayed")
+            rewards[index] = self.rewards[digest(episode)]
         return rewards
 
 

@@ -65,7 +65,11 @@ class Simulator(Traced):
         return None
 
     def observe(self, state: Any) -> Float[Array, "n"]:
-        return as_vector(state if self.observation is None else self.observation(state))
+        if self.observation is None:
+            return as_vector(state)
+        # A state's own container types do not survive `save` and `load`.
+        form = jax.tree.structure(jax.eval_shape(lambda: self.reset(jax.random.key(0))))
+        return as_vector(self.observation(jax.tree.unflatten(form, jax.tree.leaves(state))))
 
     def ended(self, state: Any) -> Array:
         return jnp.asarray(False if self.terminal is None else self.terminal(state), bool)

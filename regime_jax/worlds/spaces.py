@@ -58,16 +58,6 @@ class Spaces:
                 f"the observations, {observations}, are above the limit of {MAX_STATES:,} states. "
                 "Wrap the environment to give the quantities that its state is made of"
             )
-        elif len(lowest) > MAX_OBSERVED:
-            raise ValueError(
-                f"the observations, {_named(observations)}, have {len(lowest):,} numbers, above "
-                f"the limit of {MAX_OBSERVED}. Wrap the environment to give a short state vector"
-            )
-        elif len(choices) > MAX_STEERED:
-            raise ValueError(
-                f"the actions, {_named(actions)}, are above the limit of {MAX_STEERED} for "
-                "continuous observations. Wrap the environment to give a shorter list of them"
-            )
         return Spaces(_layout(observations), _layout(actions), choices, ordered, *numbering)
 
     @property
@@ -123,7 +113,7 @@ class Spaces:
 def numbers(layout: Layout, value: Any) -> Float[np.ndarray, "n"]:
     """A value's entries as a new vector. Unlike Gymnasium's `flatten`, it makes nothing one-hot."""
     kind, names, parts = layout
-    if kind in ("dict", "tuple"):
+    if is_nested(layout):
         values = [value[name] for name in names] if kind == "dict" else value
         return np.concatenate([numbers(*pair) for pair in zip(parts, values, strict=True)])
     return np.array(value, float).reshape(math.prod(names))
@@ -144,7 +134,7 @@ def rebuilt(layout: Layout, entries: Any) -> Any:
 def entry_names(layout: Layout, name: str = "observation") -> Iterator[str]:
     """Each entry's name, as it would be indexed."""
     kind, names, parts = layout
-    if kind in ("dict", "tuple"):
+    if is_nested(layout):
         for place, part in zip(names or itertools.count(), parts, strict=False):
             yield from entry_names(part, f"{name}[{place}]" if kind == "tuple" else str(place))
     elif math.prod(names) == 1:
@@ -153,8 +143,12 @@ def entry_names(layout: Layout, name: str = "observation") -> Iterator[str]:
         yield from (f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(*names))
 
 
+def is_nested(layout: Layout) -> bool:
+    return layout[0] in ("dict", "tuple")
+
+
 def _size(layout: Layout) -> int:
-    return sum(map(_size, layout[2])) if layout[0] in ("dict", "tuple") else math.prod(layout[1])
+    return sum(map(_size, layout[2])) if is_nested(layout) else math.prod(layout[1])
 
 
 def _layout(space: Any) -> Layout:
@@ -186,7 +180,7 @@ def _bounds(space: Any, role: str) -> Float[np.ndarray, "3 n"]:
             bounds = space.low, space.high, space.dtype.kind != "f"
         case _:
             raise ValueError(
-                f"the {role} include {_named(space)}, but must be Box, Discrete, MultiDiscrete or "
+                f"the {role} include {named(space)}, but must be Box, Discrete, MultiDiscrete or "
                 "MultiBinary, alone or in a Dict or Tuple. Wrap the environment to give those"
             )
     return np.array(np.broadcast_arrays(*bounds), float).reshape(3, -1)
@@ -201,16 +195,16 @@ def _choices(space: Any) -> tuple[tuple[tuple[float, ...], ...], bool]:
         raise ValueError(f"the actions, {space}, have no bounds. Give the Box finite ones")
     if real > max(LEVELS):
         raise ValueError(
-            f"the actions, {_named(space)}, have {real} continuous entries, above the limit of "
+            f"the actions, {named(space)}, have {real} continuous entries, above the limit of "
             f"{max(LEVELS)}. {advice}"
         )
     counts = np.where(whole > 0, highest - lowest + 1, LEVELS.get(real, 0))
     if np.log(counts).sum() > math.log(MAX_ACTIONS + 0.5):
-        raise ValueError(f"the actions, {_named(space)}, number over {MAX_ACTIONS:,}. {advice}")
+        raise ValueError(f"the actions, {named(space)}, number over {MAX_ACTIONS:,}. {advice}")
     values = map(np.linspace, lowest, highest, counts.astype(int))
     return tuple(itertools.product(*(np.unique(each).tolist() for each in values))), real > 0
 
 
-def _named(space: Any) -> str:
+def named(space: Any) -> str:
     text = " ".join(str(space).split())
     return text if len(text) <= 120 else f"{type(space).__name__} of shape {space.shape}"
