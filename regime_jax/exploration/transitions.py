@@ -14,10 +14,10 @@ from regime_jax._core.tracing import concatenated, record, take
 # The cells, in standard deviations, among which a point can stand for its neighbours.
 CELLS = np.geomspace(4, 0.002, 16)
 # A cell's points raise its claim by this power, so that well-trodden regions get finer detail.
-CROWDING = 0.25
+CROWDING = 0.4
 NEIGHBOURS = 16
 # The ridge on a local regression's slopes, as a share of its points' squared distances.
-SLOPE_RIDGE = 0.003
+SLOPE_RIDGE = 0.02
 SOLVER_STEPS = 8
 # Changes are noisy where they scatter this much more, in squares, than their origins do.
 NOISY = 4

@@ -131,10 +131,7 @@ def tried(
             learned = jax.lax.cond(finished, lambda: spent, lambda: spent.absorb(world, episodes))
         else:
             learned = spent if finished else spent.absorb(world, episodes)
-        # A later plan knows more, so an earlier one stands only if it was clearly better.
-        earlier, now = last.trial.delivered, trial.delivered
-        margin = 2 * jnp.hypot(earlier.error, now.error)
-        stands = (last.number > 0) & (earlier.mean > now.mean + margin)
+        stands = (last.number > 0) & (last.trial.delivered.mean > delivered.mean)
         policy, trial = jax.tree.map(
             lambda old, new: jnp.where(stands, old, new), (last.policy, last.trial), (policy, trial)
         )

@@ -6,6 +6,7 @@ of rewards lie along the last axis, where one gather serves them all.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -29,9 +30,12 @@ DISCOUNT = 0.99
 LOOKAHEAD = 256
 # A policy keeps its action values for this many numbers of steps left.
 STAGES = 12
-INTERPOLATED = 6
+# Acting averages over this many landmarks, which evens out the errors of single ones.
+INTERPOLATED = 16
 # Expected features are averages over this many walks on the landmarks.
 WALKS = 128
+# Generic features are sized already, and share the range of a standardised quantity.
+GENERIC_RANGE = 3
 
 
 def stages(horizon: int) -> np.ndarray:
@@ -152,11 +156,12 @@ class LandmarkModel:
 
     @kernel()
     def feature_scale(self) -> Float[Array, "d"]:
+        # Sums over long episodes differ more, so one step's weights are smaller a priori.
+        length = max(1, math.sqrt(self.horizon) / 2)
         if self.generic is not None:
-            # They are sized already. A priori, whole episodes differ by a few units of log odds.
-            return jnp.full(self.dimension, float(self.horizon))
+            return jnp.full(self.dimension, GENERIC_RANGE * length, float)
         seen = jnp.where(self.landmarks.used[:, None], self.features, self.features[:, :1])
-        return units(seen, (0, 1)) * max(1, self.horizon / 4)
+        return units(seen, (0, 1)) * length
 
     def describe(self, world: Any, episodes: Trajectory) -> Trajectory:
         if self.generic is None:
