@@ -96,7 +96,9 @@ def test_a_run_learns_a_wish_and_reports_what_the_policy_really_earns(dock, tmp_
     rj.save(tmp_path / "result.npz", result)
     mean, error = real_return(RewardedCart(dock), rj.load(tmp_path / "result.npz").policy, 12)
     assert result.value == pytest.approx(mean, abs=4 * np.hypot(error, result.value_error))
-    assert result.gap == pytest.approx(float(result.value / result.random_value)) and result.gap < 0.45
+    assert (
+        result.gap == pytest.approx(float(result.value / result.random_value)) and result.gap < 0.45
+    )
     assert result.steps_used == 12 * result.episodes_used and not result.model_suspect
     figure = rj.plots.run_report(task, result)
     assert {"state[0]", "state[1]"} <= {panel.get_xlabel() for panel in figure.axes}

@@ -105,6 +105,11 @@ def merged(tree: T) -> T:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
+def transposed(tree: T) -> T:
+    """Swap the two leading axes of every leaf."""
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
+
+
 def concatenated(*trees: T) -> T:
     """Join trees along the leading axis. NumPy leaves stay on the host, in their own precision."""
 

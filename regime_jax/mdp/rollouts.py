@@ -18,6 +18,7 @@ from regime_jax._core.tracing import (
     merged,
     numbered_keys,
     take,
+    transposed,
 )
 from regime_jax.interfaces import Model, OptimalFor, Policy, Trajectory, World
 from regime_jax.mdp.dynamics import at, cumulative, draw
@@ -137,11 +138,7 @@ def run_policies(
         keys, chosen = inputs
         if isinstance(chosen, OptimalFor):
             chosen = model.plans(chosen.theta)
-        return _transposed(world.run(keys.T, chosen))
+        return transposed(world.run(keys.T, chosen))
 
     inputs = (jax.vmap(numbered_keys, (0, None), 1)(keys, count), policies)
-    return merged(_transposed(in_chunks(run, inputs, model.batch, world.traced)))
-
-
-def _transposed(episodes: Trajectory) -> Trajectory:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes)
+    return merged(transposed(in_chunks(run, inputs, model.batch, world.traced)))

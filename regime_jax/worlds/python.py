@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 import threading
@@ -9,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Shaped, UInt
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import in_chunks, kernel, merged, take
+from regime_jax._core.tracing import in_chunks, kernel, merged, take, transposed
 from regime_jax.interfaces import Policy, Trajectory
 from regime_jax.mdp.dynamics import cumulative, draw
 from regime_jax.mdp.policies import uniform_policy
@@ -132,21 +132,19 @@ class PythonWorld:
         return lambda key, policy: take(self.run(*_as_batch(key, policy)), (0, 0))
 
     def run(self, keys: Key[Array, "R M"], policies: Policy) -> Trajectory:
-        def some_policies(inputs: tuple[Any, Policy]) -> Trajectory:
-            def some_runs(draws: Any) -> Trajectory:
-                return self._run(draws[0], draws[1], inputs[1])
+        def some_policies(inputs: tuple[np.ndarray, Policy]) -> Trajectory:
+            keys, chosen = inputs
+            run = functools.partial(self._run, policies=chosen)
+            return transposed(
+                in_chunks(run, keys.swapaxes(0, 1), len(self.copies) // len(keys), False)
+            )
 
-            draws = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), inputs[0])
-            episodes = in_chunks(some_runs, draws, len(self.copies) // len(inputs[0][0]), False)
-            return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes)
-
-        draws = jax.tree.map(
-            lambda leaf: np.asarray(leaf).swapaxes(0, 1), _draws(keys, self.horizon)
-        )
+        by_policy = np.asarray(jax.random.key_data(keys)).swapaxes(0, 1)
         with self.lock:
             self._make_copies(min(COPIES, keys.size))
-            episodes = in_chunks(some_policies, (draws, policies), len(self.copies), False)
-        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes)
+            return transposed(
+                in_chunks(some_policies, (by_policy, policies), len(self.copies), False)
+            )
 
     def replay(self, episode: Trajectory) -> Trajectory:
         """Take an episode's actions again, from its seed."""
@@ -162,13 +160,19 @@ class PythonWorld:
                 return
             self.copies.append(env)
 
-    def _run(self, seeds: np.ndarray, uniforms: np.ndarray, policies: Policy) -> Trajectory:
+    def _run(self, keys: UInt[np.ndarray, "R M words"], policies: Policy) -> Trajectory:
         def act(step: int, states: np.ndarray, allowed: np.ndarray | None) -> list[int]:
-            return _act(policies, self.spaces, step, states, allowed, on_device).tolist()
+            return _act(policies, self.spaces, step, states, allowed, uniforms).tolist()
 
-        on_device = jnp.asarray(uniforms)
-        episodes = self._step(seeds.ravel(), act)
-        return jax.tree.map(lambda leaf: leaf.reshape(*seeds.shape, *leaf.shape[1:]), episodes)
+        # On the host, where a new size of batch compiles nothing. Actions have draws of their own:
+        # with the environment's, they would be correlated with its outcomes.
+        shape, streams = keys.shape[:2], list(map(np.random.default_rng, merged(keys)))
+        seeds = np.array([stream.integers(2**31 - 1) for stream in streams])
+        draws = np.array([stream.random(self.horizon, np.float32) for stream in streams])
+        uniforms = jax.device_put(draws.reshape(*shape, -1))
+        return jax.tree.map(
+            lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), self._step(seeds, act)
+        )
 
     def _step(self, seeds: Int[np.ndarray, "K"], act: Callable[..., Sequence[int]]) -> Trajectory:
         """Step one copy for each seed, side by side, until every episode is over."""
@@ -291,20 +295,6 @@ def _probe(world: PythonWorld, episodes: int) -> Trajectory:
 @kernel()
 def _as_batch(key: PRNGKeyArray, policy: Policy) -> tuple[Key[Array, "1 1"], Policy]:
     return key[None, None], take(policy, None)
-
-
-@kernel("horizon")
-def _draws(
-    keys: Key[Array, "R M"], horizon: int
-) -> tuple[Int[Array, "R M"], Float[Array, "R M H"]]:
-    """Each episode's seed, and the draws for its actions, which the environment's cannot be."""
-
-    def one(key: PRNGKeyArray) -> tuple[Array, Array]:
-        for_seed, for_actions = jax.random.split(key)
-        seed = jax.random.randint(for_seed, (), 0, 2**31 - 1, jnp.int32)
-        return seed, jax.random.uniform(for_actions, (horizon,), jnp.float32)
-
-    return jax.vmap(jax.vmap(one))(keys)
 
 
 @kernel()
