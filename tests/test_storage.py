@@ -48,6 +48,21 @@ def test_format_1s_results_settings_and_continuous_explorations_open():
     assert_array_equal(resumed.actions, rj.explore(KEY, walk(), episodes=8).trajectories.actions)
 
 
+def test_format_2_opens_and_its_learner_goes_on():
+    stored = Path(__file__).parent / "stored"
+    saved, task = rj.load(stored / "format_2.npz"), rj.envs.river_swim(horizon=4)
+    learner = rj.Learner(task.mdp, rj.Config(labels=8, episodes=10))
+    state = learner.tell(saved["state"], saved["queries"], np.ones(8))
+    assert (saved["queries"].differences @ learner.result(KEY, state).theta).sum() > 0
+    gap = rj.gap(task.mdp, task.theta, saved["result"].policy)
+    assert gap == pytest.approx(float(saved["result"].gap), abs=1e-6)
+    assert (
+        len(rj.explore(KEY, task.mdp, episodes=1, resume=saved["exploration"]).trajectories.actions)
+        == 11
+    )
+    assert rj.sweeps.summarise(rj.sweeps.load(stored / "sweep-2")).runs.tolist() == [2, 2]
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path):
     rj.save(tmp_path / "policy.npz", [1])
     with pytest.raises(ValueError, match="cannot save a function"):

@@ -124,9 +124,11 @@ def test_a_study_with_no_features_learns_from_what_the_environment_showed(tmp_pa
     assert "data:image/webp" in (tmp_path / "label.html").read_text(encoding="utf-8")
     report = study.fit(tmp_path)
     assert Path(report.picture).read_bytes().startswith(b"\x89PNG")
-    assert (
-        average_totals(env, study.load_policy(tmp_path), lambda x: abs(x["state"][0] - 1), 12) < 4
+    learned, idle = (
+        average_totals(env, policy, lambda seen: abs(seen["state"][0] - 1), 12)
+        for policy in (study.load_policy(tmp_path), lambda *_: np.zeros(1, np.float32))
     )
+    assert learned < 0.4 * idle
 
 
 def test_a_continuous_study_of_format_1_keeps_its_policy_and_goes_on(tmp_path):
@@ -147,6 +149,14 @@ def test_a_continuous_study_of_format_1_keeps_its_policy_and_goes_on(tmp_path):
     assert study.next_round(folder, pairs=4).pending == 4
     assert actions() == [2, 0, 2, 2, 2, 0, 2, 0, 2, 0]
     assert study.fit(folder).value_gained > 0 and actions()[4] == 2
+
+
+def test_a_study_of_format_2_keeps_its_policy_and_goes_on(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "study-2", tmp_path / "old")
+    policy = study.load_policy(folder)
+    pushes = [policy({"state": np.array([x, 0])}).item() for x in (-1, -0.5, 0, 0.5, 1)]
+    assert pushes == [-1, 1, 1, 1, 1]
+    assert study.next_round(folder).pending == 8
 
 
 @pytest.mark.parametrize("name", ["study-1", "study-1-continuous"])

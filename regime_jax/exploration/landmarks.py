@@ -208,7 +208,7 @@ def _build(memory: Transitions, starts: Array, horizon: int) -> tuple[LandmarkMo
         sample = guess.neighbours[:SUCCESSORS]
         going_on = (guess.weights + 1e-6) * (memory.used & ~memory.ended)[guess.neighbours]
         outcomes = nearest(memory.origins + memory.changes)[sample]
-        ending = jnp.sum(guess.weights * memory.ended[guess.neighbours], 0)
+        ending = jnp.minimum(jnp.sum(guess.weights * memory.ended[guess.neighbours], 0), 1)
         features = jax.lax.scan(
             lambda total, each: (total + each[0][:, None] * memory.features[each[1]], None),
             jnp.zeros((len(rows), memory.features.shape[1])),

@@ -30,6 +30,9 @@ DISCOUNT = 0.99
 LOOKAHEAD = 256
 # A policy keeps its action values for this many numbers of steps left.
 STAGES = 12
+# From this horizon it acts alike at every step. Its last few would gain little by knowing that
+# they are the last, and would exploit the errors of the reward.
+LONG = 100
 # Acting averages over this many landmarks, which evens out the errors of single ones.
 INTERPOLATED = 16
 # Expected features are averages over this many walks on the landmarks.
@@ -42,7 +45,9 @@ def stages(horizon: int) -> np.ndarray:
     """The numbers of steps left at which values are kept: all of the few, and few of the many."""
     if horizon <= STAGES:
         return np.arange(1, horizon + 1)
-    return np.unique(np.geomspace(1, min(horizon, LOOKAHEAD), STAGES).round()).astype(int)
+    if horizon >= LONG:
+        return np.array([min(horizon, LOOKAHEAD)])
+    return np.unique(np.geomspace(1, horizon, STAGES).round()).astype(int)
 
 
 def stage_at(horizon: int, step: Array) -> Int[Array, ""]:

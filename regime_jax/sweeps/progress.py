@@ -35,9 +35,8 @@ class Meter:
 
     def compiling(self, programs: int) -> None:
         kept = f", with {self.done:,} done before" if self.done else ""
-        self._show(
-            f"Compiling or loading {programs} programs for {self.total - self.done:,} runs{kept}"
-        )
+        work = f"Compiling or loading {programs} programs for" if programs else "Starting"
+        self._show(f"{work} {self.total - self.done:,} runs{kept}")
 
     def running(self) -> None:
         self.start = self.next_line = time.monotonic()
