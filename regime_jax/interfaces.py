@@ -7,7 +7,7 @@ teacher, `(key, queries, theta) -> labels`, or a person answers them.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, PyTree, Shaped
@@ -160,6 +160,12 @@ class Queries:
 
     def __getitem__(self, rows: Any) -> "Queries":
         return take(self, rows)
+
+    def __len__(self) -> int:
+        return len(self.differences)
+
+    def __iter__(self) -> Iterator["Queries"]:
+        return map(self.__getitem__, range(len(self)))
 
 
 Teach = Callable[[PRNGKeyArray, Queries, Any], Float[Array, "N"]]

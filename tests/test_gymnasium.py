@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import regime_jax as rj
+from regime_jax.sweeps.identity import fingerprint
 from regime_jax.worlds.spaces import Spaces, entry_names, numbers, rebuilt
 from tests import simulators
 from tests.simulators import Corridor, Gated, GatedLine, GatedTable, RewardedCart
@@ -128,6 +129,16 @@ def test_a_sweep_of_a_python_environment_gives_runs_rows_and_summarises_their_va
     assert rows.value[1] == rj.run(jax.random.split(jax.random.key(1))[1], task, CONFIG).value
     assert rows.gap.isna().all() and not rows.failed.any()
     assert rj.sweeps.summarise(rows).value.item() == pytest.approx(rows.value.mean())
+
+
+def test_a_sweep_knows_a_python_environment_by_its_code_and_not_by_its_state():
+    def task(scale):
+        env = gymnasium.wrappers.TransformReward(Corridor(), lambda reward: scale * reward)
+        return rj.envs.from_gymnasium(env, horizon=12)
+
+    used = task(1)
+    rj.rollout(KEY, used.mdp, rj.uniform_policy(used.mdp))
+    assert fingerprint(used) == fingerprint(task(1)) != fingerprint(task(2))
 
 
 def test_one_instance_is_never_copied_and_gives_the_same_episodes_as_many_copies():

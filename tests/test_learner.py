@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import regime_jax as rj
-from regime_jax.pipeline.learner import round_keys
+from regime_jax.pipeline.rounds import round_keys
 
 KEY = jax.random.key(0)
 TASK = rj.envs.garnet(KEY, states=8, dimension=4, horizon=4)
@@ -95,7 +95,7 @@ def test_queries_from_another_state_and_bad_labels_are_refused(asked):
 def test_room_grows_in_a_plain_call_and_is_flagged_under_jit(asked):
     full = LEARNER.ask(KEY, asked[0])[0]
     grown, queries = LEARNER.ask(KEY, full)
-    assert queries.ids.tolist() == list(range(24, 32))
+    assert [query.ids for query in queries] == list(range(24, 32))
     assert_array_equal(grown.answers.differences[24:32], queries.differences)
     outcome = LEARNER.result(KEY, jax.jit(LEARNER.ask)(KEY, full)[0])
     assert np.isnan(outcome.theta).all() and not outcome.fit.converged

@@ -96,7 +96,8 @@ def test_studies_of_format_1_open_and_go_on(tmp_path, kind, result):
     report = rj.study.fit(folder)
     assert (report.labels_used, report.saved) == (answered, str(folder / result))
     assert report.value_gained > 0
-    assert rj.study.next_round(folder, pairs=4).pending == 4
+    more = 10 if kind == "task" else None
+    assert rj.study.next_round(folder, pairs=4, episodes=more).pending == 4
     np.testing.assert_allclose(rj.study.fit(folder).theta, report.theta, atol=1e-4)
 
 

@@ -11,11 +11,7 @@ import typer
 
 from regime_jax import study
 from regime_jax.cli.fit import column_list, print_quality, print_weights, split_names
-from regime_jax.cli.shared import (
-    JsonOption,
-    print_json,
-    reuse_compiled_code,
-)
+from regime_jax.cli.shared import JsonOption, print_json, reuse_compiled_code
 from regime_jax.cli.shared import progress as showing_progress
 
 app = typer.Typer(

@@ -18,13 +18,7 @@ from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
 from regime_jax._core.linalg import first_best, rank_one_update, safe_divide, safe_norm
 from regime_jax._core.tracing import kernel
-from regime_jax.interfaces import (
-    Design,
-    Knowledge,
-    Model,
-    OptimalFor,
-    World,
-)
+from regime_jax.interfaces import Design, Knowledge, Model, OptimalFor, World
 from regime_jax.mdp.finite import checked_model
 from regime_jax.mdp.passes import table_size
 

@@ -36,10 +36,8 @@ def tabular_mdp(
         action_mask: `[S,A]`, true for the actions that may be taken.
     """
     blank = _restricted(_blank(features, initial, horizon, per_outcome), terminal, action_mask)
-    table, ends = (
-        _probabilities("transitions", transitions, blank, "S", blank.states),
-        blank.terminal,
-    )
+    table = _probabilities("transitions", transitions, blank, "S", blank.states)
+    ends = blank.terminal
     if ends is not None:
         table = jnp.where(ends, jnp.eye(blank.states, dtype=table.dtype)[:, None], table)
     return _complete(blank, Dense(table))

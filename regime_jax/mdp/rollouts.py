@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key, PRNGKeyArray
@@ -138,7 +139,9 @@ def run_policies(
         keys, chosen = inputs
         if isinstance(chosen, OptimalFor):
             chosen = model.plans(chosen.theta)
-        return transposed(world.run(keys.T, chosen))
+        episodes = transposed(world.run(keys.T, chosen))
+        chex.assert_tree_shape_prefix(episodes, keys.shape)
+        return episodes
 
     inputs = (jax.vmap(numbered_keys, (0, None), 1)(keys, count), policies)
     return merged(transposed(in_chunks(run, inputs, model.batch, world.traced)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -65,6 +66,7 @@ class Answers:
         self, differences: Float[Array, "N *H d"], steps: Int[Array, "N"]
     ) -> tuple["Answers", Int[Array, "N"]]:
         """Add pending questions, and give their ids."""
+        chex.assert_shape(differences, (len(steps), *self.differences.shape[1:]))
         ids = self.asked + jnp.arange(len(steps), dtype=jnp.int32)
         added = dataclasses.replace(
             self,
@@ -87,6 +89,7 @@ class Answers:
         self, ids: Int[Array, "N"], differences: Float[Array, "N *H d"], labels: Float[Array, "N"]
     ) -> "Answers":
         """Replace these questions' answers. NaN replaces nothing. A repeated id counts twice."""
+        chex.assert_equal_shape([ids, labels])
         given = ~jnp.isnan(labels)
         counts = jnp.zeros_like(self.counts).at[ids].add(given.astype(labels.dtype))
         sums = jnp.zeros_like(self.labels).at[ids].add(jnp.where(given, labels, 0))

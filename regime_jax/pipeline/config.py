@@ -131,6 +131,12 @@ class Config:
         printed: dict[str, Any] = {"rule": "paper", "per_step": True, "ridge": 0.0, "radius": 1.0}
         return cls(**(printed | settings))
 
+    @classmethod
+    def of(cls, stage: Any) -> "Config":
+        """A config with one stage's settings, and no others."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in vars(stage).items() if name in names})
+
     def replace(self, **settings: Any) -> "Config":
         return dataclasses.replace(self, **settings)
 

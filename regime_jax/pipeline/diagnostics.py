@@ -44,11 +44,8 @@ class Forecast:
     @staticmethod
     def empty(room: int, model: Any) -> "Forecast":
         features, steps = jnp.zeros((room, model.dimension)), (room, model.horizon)
-        states, actions = (
-            jnp.zeros((room, model.horizon + 1), jnp.int32),
-            jnp.zeros(steps, jnp.int32),
-        )
-        episodes = Trajectory(states, actions, jnp.zeros((room, 0)), jnp.zeros(steps, bool))
+        states = jnp.zeros((room, model.horizon + 1), jnp.int32)
+        episodes = Trajectory(states, states[:, 1:], jnp.zeros((room, 0)), jnp.zeros(steps, bool))
         return Forecast(features, features, episodes, jnp.zeros((), jnp.int32))
 
     @property

@@ -16,8 +16,11 @@ from regime_jax.feedback.teachers import Teacher
 from regime_jax.interfaces import Policy, Teach, World
 from regime_jax.pipeline.config import Asking, Config, Exploring, Fitting
 from regime_jax.pipeline.dynamics import Dynamics
-from regime_jax.pipeline.learner import Learner, Outcome, State, conclude, explore_stage, round_keys
+from regime_jax.pipeline.learner import Learner, explore_stage
+from regime_jax.pipeline.outcome import Outcome, conclude
 from regime_jax.pipeline.reward_map import RewardMap, is_generic, reward_map
+from regime_jax.pipeline.rounds import round_keys
+from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.pipeline.trials import Estimate, score
 from regime_jax.planning.exact import normalised_gap, reference_values
@@ -163,7 +166,7 @@ def label_stage(
     key: PRNGKeyArray, task: Task, dynamics: Dynamics, asking: Asking, teacher: Teach, traced: bool
 ) -> State:
     """Drive a learner through its rounds, with the teacher's answers."""
-    learner = Learner.asking_only(task.mdp, asking)
+    learner = Learner(task.mdp, Config.of(asking))
     state, (rounds, size) = learner.start(key, dynamics), asking.schedule
     key = jax.random.fold_in(key, 1)
 

@@ -76,6 +76,11 @@ class Attempt(NamedTuple):
     finished: Bool[Array, ""]
 
 
+def has_trials(world: World, settings: Any) -> bool:
+    """A table that can be traced is checked on the questions' episodes, which cost nothing more."""
+    return (world.continuous or not world.traced) and not settings.known_dynamics
+
+
 def score(key: PRNGKeyArray, world: World, theta: Any, policy: Policy) -> tuple[Estimate, Estimate]:
     """The real returns of random actions and of a policy, under weights or a function of episodes.
 

@@ -14,7 +14,8 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from regime_jax.design.ranking import ranking
 from regime_jax.interfaces import Method, Queries
 from regime_jax.io.tables import csv_text
-from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.learner import Learner
+from regime_jax.pipeline.state import State
 from regime_jax.study.episodes import check_page_size
 from regime_jax.study.recorded import Recordings, read_pool
 from regime_jax.study.source import Source

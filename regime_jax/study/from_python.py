@@ -14,7 +14,8 @@ from regime_jax._core.tracing import concatenated, take
 from regime_jax.interfaces import Queries, Trajectory
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import rollout
-from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.learner import Learner
+from regime_jax.pipeline.state import State
 from regime_jax.plots.film import Film, traces, webp
 from regime_jax.study.code import Code
 from regime_jax.study.episodes import Episode, check_page_size, data_url, length_title

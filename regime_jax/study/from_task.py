@@ -15,7 +15,8 @@ from regime_jax.envs.gym import last_observations
 from regime_jax.envs.loading import task_maker
 from regime_jax.interfaces import Queries, Trajectory
 from regime_jax.io.storage import load, save
-from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.learner import Learner
+from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.study.episodes import Episode, length_title
 from regime_jax.study.source import Source

@@ -13,8 +13,9 @@ from regime_jax.io.storage import load, save
 from regime_jax.pipeline.answers import Answers
 from regime_jax.pipeline.config import Config
 from regime_jax.pipeline.dynamics import Dynamics
-from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.learner import Learner
 from regime_jax.pipeline.methods import METHODS
+from regime_jax.pipeline.state import State
 from regime_jax.reward import prior
 from regime_jax.study import migrations
 from regime_jax.study.code import Code

@@ -16,8 +16,9 @@ from regime_jax.exploration.counts import Counts
 from regime_jax.io.storage import load, save
 from regime_jax.mdp.policies import Linear
 from regime_jax.pipeline.config import Config, Fitting
-from regime_jax.pipeline.learner import Outcome, State, belief, conclude
+from regime_jax.pipeline.outcome import Outcome, conclude
 from regime_jax.pipeline.reward_map import reward_map
+from regime_jax.pipeline.state import State, belief
 from regime_jax.pipeline.stopping import remaining_value
 from regime_jax.pipeline.trials import Trial, learned_reward, promise, score
 from regime_jax.study import migrations
@@ -100,18 +101,14 @@ def _on_the_model(learning: Learning, state: State) -> Outcome:
 
 def _fitted(study: Study, known: Comparisons, state: State, outcome: Outcome) -> Report:
     names, rows, fit = study.feature_names, known.differences, jax.device_get(outcome.fit)
-    scale, pairs = (
-        np.asarray(state.model.feature_scale()),
-        np.unique(known.ids, return_inverse=True)[1],
-    )
+    scale = np.asarray(state.model.feature_scale())
+    pairs = np.unique(known.ids, return_inverse=True)[1]
     if fit.theta.ndim == 2:
         # Each step has its own weights, and question n is about step n mod H.
         steps, places = len(fit.theta), {pair: n for n, pair in enumerate(study.ids())}
         which = np.eye(steps)[[places[pair] % steps for pair in known.ids]]
-        rows, scale = (
-            (which[:, :, None] * rows[:, None]).reshape(-1, fit.theta.size),
-            np.tile(scale, steps),
-        )
+        rows = (which[:, :, None] * rows[:, None]).reshape(-1, fit.theta.size)
+        scale = np.tile(scale, steps)
         names = [f"{name} at step {step}" for step in range(steps) for name in names]
         whole = {"converged": fit.converged.all(), "rank": fit.rank.sum()}
         fit = dataclasses.replace(jax.tree.map(np.ravel, fit), **whole)

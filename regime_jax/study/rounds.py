@@ -11,7 +11,7 @@ import jax
 
 from regime_jax._core import checks
 from regime_jax.interfaces import Method
-from regime_jax.pipeline.learner import State
+from regime_jax.pipeline.state import State
 from regime_jax.study.code import Code
 from regime_jax.study.episodes import checked_names
 from regime_jax.study.from_pool import RANKING, PoolSource
@@ -118,6 +118,10 @@ def next_round(folder: Folder, *, pairs: int | None = None, episodes: int | None
         state = learning.restore()
         if episodes is not None:
             checks.count("episodes", episodes, most=MOST_EPISODES)
+            if state.dynamics.planner is None:
+                # Format 1 kept only the model, which cannot take in more episodes.
+                fresh = learning.learner.init(learning.key).dynamics
+                state = dataclasses.replace(state, dynamics=fresh)
             state = learning.learner.explore(jax.random.fold_in(learning.key, 4), state, episodes)
         _add(learning, *_choose(learning, state, pairs))
     return status(folder)

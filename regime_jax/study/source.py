@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from jaxtyping import PRNGKeyArray
 
 from regime_jax.interfaces import Queries
-from regime_jax.pipeline.learner import Learner, State
+from regime_jax.pipeline.learner import Learner
+from regime_jax.pipeline.state import State
 from regime_jax.study.store import Pair
 
 POLICY = "policy.npz"

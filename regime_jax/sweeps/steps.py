@@ -18,8 +18,9 @@ from regime_jax._core.tracing import is_traced, record, static
 from regime_jax.interfaces import Teach
 from regime_jax.pipeline.config import Asking, Exploring, Fitting
 from regime_jax.pipeline.dynamics import Dynamics
-from regime_jax.pipeline.learner import State, explore_stage
+from regime_jax.pipeline.learner import explore_stage
 from regime_jax.pipeline.run import checked_task, finish_stage, label_stage
+from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.cells import Cell, Recipe, draw_task, seed_keys
 
