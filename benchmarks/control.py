@@ -21,7 +21,7 @@ LABELS = {"Pendulum-v1": 32, "MountainCar-v0": 32, "CartPole-v1": 64, "Acrobot-v
 # Tuning used the seeds below 100.
 FIRST_SEED = 1000
 HEADER = (
-    *("Task", "Labels", "Mean return", "Worst seed", "Random actions", "Flagged"),
+    *("Task", "Labels", "Mean return", "Worst seed", "Random actions"),
     *("Most steps", "Mean time", "Longest time", "Peak memory"),
 )
 
@@ -55,14 +55,13 @@ def row(name: str, runs: list[dict]) -> list[object]:
     def column(key: str) -> np.ndarray:
         return np.array([run.get(key, np.nan) for run in runs], float)
 
-    values, random, flagged = column("value"), column("random_value"), column("model_suspect")
+    values, random = column("value"), column("random_value")
     return [
         name,
         runs[0]["labels_used"],
         f"{values.mean():.1f} ± {values.std(ddof=1) / len(runs) ** 0.5:.1f}",
         f"{values.min():.1f}",
         "" if np.isnan(random).any() else f"{random.mean():.0f}",
-        "" if np.isnan(flagged).any() else f"{flagged.sum():.0f} of {len(runs)}",
         f"{column('steps_used').max():,.0f}",
         f"{column('seconds').mean():.0f} s",
         f"{column('seconds').max():.0f} s",

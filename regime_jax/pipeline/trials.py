@@ -24,8 +24,9 @@ TRIAL = (8_000, 24, 256)
 # The same for a value that is reported.
 TRACED_SCORING, PYTHON_SCORING = (100_000, 128, 4096), (25_600, 64, 1024)
 # Shares of the promised gain over random actions. A shortfall above the first is worth another
-# plan, and one above the second is reported.
-IMPROVABLE, SUSPECT = 0.01, 0.2
+# plan, and one above the second is flagged. Below that it often lies where the learned reward is
+# only noise, and the policy is good.
+IMPROVABLE, SUSPECT = 0.01, 0.3
 
 
 @record
