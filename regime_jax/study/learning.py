@@ -88,7 +88,8 @@ class Learning:
             dynamics = migrations.stored_dynamics(study, self.source.world if at_hand else None)
             state = self.learner.init(self.key) if dynamics is None else _unasked(dynamics)
         rounds = jnp.asarray(len(study.rounds), jnp.int32)
-        return dataclasses.replace(state, answers=_answers(study), rounds=rounds)
+        # The report tries the policy itself, so it needs no check of the forecasts.
+        return dataclasses.replace(state, answers=_answers(study), rounds=rounds, forecast=None)
 
     def store(self, state: State) -> None:
         """Write the state, without what the folder holds already or a planner can make again."""
