@@ -9,21 +9,25 @@ a function of ours, and `LoopedLapack` applies it to the calls in a user's.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jaxtyping import Array, Bool
 
+T = TypeVar("T")
+
 LINEAR_ALGEBRA = {each for each in vars(jax.lax.linalg).values() if isinstance(each, Primitive)}
 
 
-def when(condition: Bool[Array, ""], compute: Callable[[], Array], otherwise: Array) -> Array:
+def when(condition: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if the condition holds. Under `vmap` it runs only if some member needs it."""
-    return jax.lax.cond(
-        anywhere(condition), lambda: jnp.where(condition, compute(), otherwise), lambda: otherwise
-    )
+
+    def chosen() -> T:
+        return jax.tree.map(functools.partial(jnp.where, condition), compute(), otherwise)
+
+    return jax.lax.cond(anywhere(condition), chosen, lambda: otherwise)
 
 
 @jax.custom_batching.custom_vmap

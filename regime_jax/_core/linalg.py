@@ -1,7 +1,20 @@
 """A covariance kept as a square root of its inverse, and norms that are safe at zero."""
 
+import functools
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+# On CPU this many terms fuse with what is around them, and beat a reduction many times over.
+UNROLLED = 8
+
+
+def fold(operation: Any, terms: Array) -> Array:
+    """Reduce the leading axis by a ufunc, such as `jnp.add`."""
+    if len(terms) <= UNROLLED:
+        return functools.reduce(operation, terms)
+    return operation.reduce(terms, 0)
 
 
 def safe_sqrt(square: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

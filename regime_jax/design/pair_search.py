@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from regime_jax._core.keys import philox
 from regime_jax._core.linalg import safe_divide, safe_sqrt
 from regime_jax._core.tracing import kernel
 from regime_jax.reward import Posterior
@@ -106,7 +107,7 @@ def greedy_pairs(
         jnp.zeros(size, int).at[asked].add(asked >= 0),
         jnp.ones(size),
     )
-    anchors = jax.random.randint(key, (pairs, ANCHORS), 0, size)
+    anchors = jax.random.randint(philox(key), (pairs, ANCHORS), 0, size)
     return jax.lax.scan(pick, start, (len(asked) + jnp.arange(pairs), anchors))[0][1][len(asked) :]
 
 

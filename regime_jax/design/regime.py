@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
+from regime_jax._core.keys import fold_in, philox
 from regime_jax._core.linalg import first_best, rank_one_update, safe_divide, safe_norm
 from regime_jax._core.tracing import kernel, public
 from regime_jax.interfaces import Design, Knowledge, Model, OptimalFor, World
@@ -121,7 +122,7 @@ def _select(
 
     def block(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
         (found, factor, chosen), (begin, end) = carry, inputs
-        found = _search(jax.random.fold_in(key, begin), model, shape, found, factor, starts, begin)
+        found = _search(fold_in(key, begin), model, shape, found, factor, starts, begin)
 
         def pick(index: Array, state: tuple) -> tuple:
             distances, last_used, factor, (rewards, differences) = state
@@ -175,7 +176,7 @@ def _search(
         features = model.optimal_features(rewards.reshape(-1, *shape)).reshape(rewards.shape)
         return (features[starts:] - features[:starts]) @ factor, (rewards, features)
 
-    noise = jax.random.normal(key, (starts, len(factor)), jnp.float32).astype(factor.dtype)
+    noise = jax.random.normal(philox(key), (starts, len(factor)), jnp.float32).astype(factor.dtype)
     rewards, features = (part[-1] for part in jax.lax.scan(improve, noise, length=PASSES)[1])
     places = jax.lax.top_k(-found.last_used, 2 * starts)[1]
     return Found(

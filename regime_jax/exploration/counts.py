@@ -10,15 +10,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.centring import medians
-from regime_jax._core.linalg import safe_divide
+from regime_jax._core.linalg import fold, safe_divide
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import kernel, record, scan, static, take
+from regime_jax.exploration.batches import Batch, explore_in_batches
 from regime_jax.exploration.offsets import divided_offset, updated_offset
 from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, Optimist, episode_noise
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.dynamics import Dense, Sparse, at, linear_scores
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.passes import solve
+from regime_jax.mdp.rollouts import Path, episodes_along
 
 EMPTY = -1
 
@@ -34,6 +36,7 @@ class Counts:
         spaces: those of a Python environment. Its successor lists grow, its allowed actions are
             learned, and its ended episodes rest in one more state, the last.
         offset: what `features` leave out at each step.
+        batch: what exploring continues from.
     """
 
     counts: Float[Array, "T W A S"]
@@ -47,6 +50,7 @@ class Counts:
     allowed: Bool[Array, "A S"] | None = None
     spaces: Any = None
     offset: Float[Array, "T d"] | None = None
+    batch: Batch | None = None
 
     @staticmethod
     def empty(
@@ -70,6 +74,13 @@ class Counts:
         return Counts(*tables, optimism.horizon, observed, optimism, **rest)
 
     def explore(self, key: PRNGKeyArray, world: Any, numbers: range) -> tuple["Counts", Trajectory]:
+        if world.traced:
+            counts, path = explore_in_batches(key, world, numbers, self, Counts._optimist)
+            episodes = episodes_along(world, path)
+            # The features carry gradients, which the loop does not.
+            known = {"features": self._features_with(episodes), "offset": self.offset}
+            return dataclasses.replace(counts, optimism=self.optimism, **known), episodes
+        # A Python environment's steps cost more than plans do, so each episode gets a new one.
         roll = world.roller()
 
         def episode(counts: Counts, inputs: tuple[Any, Any]) -> tuple[Counts, Trajectory]:
@@ -78,7 +89,7 @@ class Counts:
             return counts.absorb(world, take(trajectory, None)), trajectory
 
         inputs = episode_noise(key, world, numbers), np.arange(numbers.start, numbers.stop)
-        return scan(world.traced, episode, self, inputs)
+        return scan(False, episode, self, inputs)
 
     @kernel()
     def _optimist(self) -> Optimist:
@@ -124,25 +135,30 @@ class Counts:
             added = dataclasses.replace(added, allowed=allowed)
         return added, added.counts[:, -1].any()
 
-    def _added(self, trajectories: Trajectory) -> "Counts":
-        states, reached = trajectories.states[:, :-1], trajectories.states[:, 1:]
-        steps = jnp.arange(self.horizon) % len(self.counts)
-        pair = (trajectories.actions, states)
-        successors, slots = self.successors, reached
+    def _added(self, episodes: Trajectory) -> "Counts":
+        counted = self.counted(episodes, jnp.ones(len(episodes.actions), bool))
+        return dataclasses.replace(counted, features=self._features_with(episodes))
+
+    def counted(self, paths: Path | Trajectory, ran: Bool[Array, "K"]) -> "Counts":
+        """Add the transitions of the episodes that `ran`."""
+        states, reached = paths.states[:, :-1], paths.states[:, 1:]
+        steps, pair = jnp.arange(self.horizon) % len(self.counts), (paths.actions, states)
+        successors, slots, weights = self.successors, reached, ran.astype(self.counts.dtype)
         if successors is not None:
-            successors, slots = _place(successors, steps, *pair, reached)
-        features = self.features
-        if self.observed:
-            features = features.at[steps, :, *pair].add(
-                trajectories.less(self.offset) * trajectories.active[..., None]
-            )
+            successors, slots = _place(successors, steps, *pair, reached, ran[:, None])
         return dataclasses.replace(
             self,
-            counts=self.counts.at[steps, slots, *pair].add(1),
+            counts=self.counts.at[steps, slots, *pair].add(weights[:, None]),
             successors=successors,
-            starts=self.starts.at[states[:, 0]].add(1),
-            features=features,
+            starts=self.starts.at[states[:, 0]].add(weights),
         )
+
+    def _features_with(self, episodes: Trajectory) -> Float[Array, "T d A S"]:
+        if not self.observed:
+            return self.features
+        steps = jnp.arange(self.horizon) % len(self.counts)
+        seen = episodes.less(self.offset) * episodes.active[..., None]
+        return self.features.at[steps, :, episodes.actions, episodes.states[:, :-1]].add(seen)
 
     @kernel()
     def model(self) -> MDP:
@@ -217,19 +233,35 @@ class Counts:
 
 
 def _place(
-    successors: Int[Array, "T W A S"], steps: Array, actions: Array, states: Array, reached: Array
+    successors: Int[Array, "T W A S"],
+    steps: Int[Array, "H"],
+    actions: Int[Array, "K H"],
+    states: Int[Array, "K H"],
+    reached: Int[Array, "K H"],
+    wanted: Bool[Array, "K 1"],
 ) -> tuple[Int[Array, "T W A S"], Int[Array, "K H"]]:
-    """Find each next state's slot in its pair's list, and list the new ones.
+    """Find each next state's slot in its pair's list, and list the new ones that are `wanted`.
 
-    Slot by slot, the transitions that still lack one compete for it if it is empty.
+    A list is in the order of first arrival, however the episodes are batched. A state that finds
+    its list full gets the slot W.
     """
     width = successors.shape[1]
+    # Above every state's number, and highest for the earliest transition.
+    claims = successors.shape[-1] + jnp.arange(reached.size, 0, -1, jnp.int32).reshape(states.shape)
 
-    def fill(slot: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        table, slots = carry
-        where = (steps, slot, actions, states)
-        claims = (slots == width) & (table[where] == EMPTY)
-        table = table.at[where].max(jnp.where(claims, reached, EMPTY))
-        return table, jnp.where(table[where] == reached, slot, slots).astype(slots.dtype)
+    def looked_up(table: Array) -> tuple[Array, Array, Array]:
+        """The table, each transition's own or first empty slot, and whether it is empty."""
+        lists = jnp.moveaxis(table[steps, :, actions, states], -1, 0)
+        numbers = jnp.arange(width, dtype=jnp.int32)[:, None, None]
+        fits = (lists == reached) | (lists == EMPTY)
+        slots = fold(jnp.minimum, jnp.where(fits, numbers, width))
+        return table, slots, wanted & (slots < width) & fold(jnp.logical_and, lists != reached)
 
-    return jax.lax.fori_loop(0, width, fill, (successors, jnp.full_like(reached, width)))
+    def fill(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table, slots, new = found
+        where = (steps, jnp.where(new, slots, width), actions, states)
+        table = table.at[where].max(claims, mode="drop")
+        won = jnp.where(table[where] == claims, reached, claims.max())
+        return looked_up(table.at[where].min(won.astype(table.dtype), mode="drop"))
+
+    return jax.lax.while_loop(lambda found: found[2].any(), fill, looked_up(successors))[:2]

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from regime_jax._core.tracing import numbered_keys, record, static
+from regime_jax._core.keys import split
+from regime_jax._core.tracing import record, static
 from regime_jax.mdp.passes import backward_pass
 from regime_jax.mdp.policies import choose, restricted
 
@@ -51,9 +52,9 @@ class Optimism:
         """The next value that an untried action is credited with."""
         return jnp.zeros(()) if self.paper else later.max()
 
-    def probabilities(self, scores: Float[Array, "A"], allowed: Array | None) -> Float[Array, "A"]:
+    def probabilities(self, scores: Float[Array, "A *states"], allowed: Array | None) -> Array:
         greedy = choose(scores, None, allowed)[1]
-        return jax.nn.one_hot(jnp.argmax(greedy), len(scores)) if self.paper else greedy
+        return jax.nn.one_hot(greedy.argmax(0), len(scores), axis=0) if self.paper else greedy
 
     def plan(
         self,
@@ -89,4 +90,4 @@ class Optimist:
 
 def episode_noise(key: Array, world: Any, numbers: range) -> Any:
     """Episode k draws from `fold_in(key, k)`, so a longer exploration begins with a shorter one."""
-    return jax.vmap(world.noise)(numbered_keys(key, len(numbers), numbers.start))
+    return jax.vmap(world.noise)(split(key, len(numbers), numbers.start))

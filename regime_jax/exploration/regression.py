@@ -5,15 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from regime_jax._core.factor import inverse_root
 from regime_jax._core.linalg import rank_one_update, safe_divide, safe_sqrt
 from regime_jax._core.tracing import kernel, record, static
-from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, episode_noise
+from regime_jax.exploration.batches import Batch, explore_in_batches
+from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, Optimist, episode_noise
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at, combine, linear_scores
 from regime_jax.mdp.finite import MDP
+from regime_jax.mdp.rollouts import Path, episodes_along
 
 # Subtracting from the squared widths accumulates rounding error, so they are recomputed this often.
 REFRESH_EVERY = 512
@@ -36,7 +38,8 @@ class Regression:
         moments: Σ φ e(s')ᵀ.
         arrivals: Σ e(s').
         pooled: the dynamics are stationary, so the repaired model may pool the steps.
-        state: what exploring continues from.
+        state: what the printed algorithm continues from.
+        batch: what exploring in batches continues from.
     """
 
     visits: Float[Array, "H A S"]
@@ -49,6 +52,7 @@ class Regression:
     optimism: Optimism = None  # type: ignore[assignment]
     state: Uncertainty | None = None
     offset: Float[Array, "T d"] | None = None
+    batch: Batch | None = None
 
     @staticmethod
     def empty(
@@ -68,7 +72,7 @@ class Regression:
     def basis(self) -> Basis:
         return self.features if self.basis_table is None else self.basis_table
 
-    def taken(self, trajectories: Trajectory) -> Float[Array, "*batch H r"]:
+    def taken(self, trajectories: Path | Trajectory) -> Float[Array, "*batch H r"]:
         """The basis of the pairs that were tried."""
         steps = jnp.arange(len(self.visits)) % len(self.basis)
         return self.basis[steps, :, trajectories.actions, trajectories.states[..., :-1]]
@@ -76,8 +80,27 @@ class Regression:
     def explore(
         self, key: PRNGKeyArray, world: MDP, numbers: range
     ) -> tuple["Regression", Trajectory]:
-        """Λ⁻¹, Σφe(s')ᵀ and the bonuses are all updated by rank one."""
+        if self.optimism.paper:
+            return self._explore_as_printed(key, world, numbers)
+        prior = jax.lax.stop_gradient(self).prior()
+
+        def plan(known: Regression) -> Optimist:
+            dynamics, widths = known._regressed(prior)
+            return known.optimism.plan(
+                world.states,
+                lambda step, values: (dynamics.backup(step, values, known.basis), at(widths, step)),
+            )
+
+        explored, path = explore_in_batches(key, world, numbers, self, plan)
         # The choices carry no gradient. What is learned from the episodes does.
+        episodes = episodes_along(world, path)
+        learned = self.absorb(world, episodes)
+        return dataclasses.replace(learned, state=None, batch=explored.batch), episodes
+
+    def _explore_as_printed(
+        self, key: PRNGKeyArray, world: MDP, numbers: range
+    ) -> tuple["Regression", Trajectory]:
+        """Plan for every episode. Λ⁻¹, Σφe(s')ᵀ and the bonuses are all updated by rank one."""
         mdp, known = jax.lax.stop_gradient((world, self))
         roll, basis, steps = mdp.roller(), known.basis, jnp.arange(mdp.horizon)
         State = tuple[Array, Array, Array]
@@ -123,14 +146,18 @@ class Regression:
         return self
 
     def absorb(self, world: Any, episodes: Trajectory) -> "Regression":
-        steps = jnp.arange(len(self.visits))
-        states, reached = episodes.states[:, :-1], episodes.states[:, 1:]
+        return self.counted(episodes, jnp.ones(len(episodes.actions), bool))
+
+    def counted(self, paths: Path | Trajectory, ran: Bool[Array, "K"]) -> "Regression":
+        """Add the transitions of the episodes that `ran`."""
+        steps, weights = jnp.arange(len(self.visits)), ran[:, None].astype(self.visits.dtype)
+        states, reached = paths.states[:, :-1], paths.states[:, 1:]
         return dataclasses.replace(
             self,
-            visits=self.visits.at[steps, episodes.actions, states].add(1),
-            moments=self.moments.at[steps, :, reached].add(self.taken(episodes)),
-            arrivals=self.arrivals.at[steps, reached].add(1),
-            starts=self.starts.at[states[:, 0]].add(1),
+            visits=self.visits.at[steps, paths.actions, states].add(weights),
+            moments=self.moments.at[steps, :, reached].add(weights[..., None] * self.taken(paths)),
+            arrivals=self.arrivals.at[steps, reached].add(weights),
+            starts=self.starts.at[states[:, 0]].add(weights[:, 0]),
         )
 
     def prior(self) -> Float[Array, "r r"]:
@@ -151,19 +178,21 @@ class Regression:
     @kernel()
     def model(self) -> MDP:
         """The ridge estimate of μ: as printed, or repaired to keep its mass and stay bounded."""
-        visits, moments, arrivals = self.visits, self.moments, self.arrivals
-        repaired = not self.optimism.paper
-        if repaired and self.pooled:
-            visits, moments, arrivals = (
-                table.sum(0, keepdims=True) for table in (visits, moments, arrivals)
-            )
-        dynamics, widths = regress(self.basis, visits, moments, self.prior())
-        if repaired:
+        dynamics, widths = self._regressed(self.prior())
+        if not self.optimism.paper:
+            arrivals = self._over_steps(self.arrivals)
             dynamics = repair(dynamics, self.basis, arrivals, mass=jnp.ones_like(arrivals))
         initial = safe_divide(self.starts, self.starts.sum())
         horizon = len(self.visits)
         tables = dynamics, self.features, initial, horizon, self.basis_table
         return MDP(*tables, widths=widths, offset=self.offset)
+
+    def _regressed(self, prior: Float[Array, "r r"]) -> tuple[LowRank, Float[Array, "T A S"]]:
+        return regress(self.basis, *map(self._over_steps, (self.visits, self.moments)), prior)
+
+    def _over_steps(self, table: Float[Array, "H *rest"]) -> Float[Array, "T *rest"]:
+        """Pool a table's steps, where that is allowed."""
+        return table.sum(0, keepdims=True) if self.pooled and not self.optimism.paper else table
 
 
 def regress(

@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.centring import nearest_zero
+from regime_jax._core.keys import split
 from regime_jax._core.tracing import (
     concatenated,
     in_chunks,
     kernel,
     leading,
     merged,
-    numbered_keys,
     public,
     scan,
     take,
@@ -168,11 +168,11 @@ def play(
     if isinstance(choice, Design):
         return unpaired(choice), run(key[None], unpaired(choice))
     if isinstance(choice, Pool):
-        return choice.policies, run(numbered_keys(key, choice.runs), choice.policies)
+        return choice.policies, run(split(key, choice.runs), choice.policies)
     chain: Chain = choice
 
     def link(state: object, key: PRNGKeyArray) -> tuple[object, tuple[Policies, Trajectory]]:
-        for_policies, for_episodes = jax.random.split(key)
+        for_policies, for_episodes = split(key)
         state, policies = chain.propose(for_policies, state)
         if leading(policies) != 2:
             raise ValueError(f"a chain must propose 2 policies, not {leading(policies)}")
@@ -181,7 +181,7 @@ def play(
         difference = take(seen, 1).minus(take(seen, 0), per_step)
         return chain.observe(state, difference), (policies, episodes)
 
-    return merged(scan(world.traced, link, chain.state, numbered_keys(key, pairs))[1])
+    return merged(scan(world.traced, link, chain.state, split(key, pairs))[1])
 
 
 def predicted_features(

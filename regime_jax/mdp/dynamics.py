@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from regime_jax._core.tracing import record
+from regime_jax.mdp.sampling import bisect, cumulative
 
 Step = Int[Array, ""] | int
 Basis = Float[Array, "T r A S"]
@@ -27,6 +28,14 @@ Sampler = Callable[[Array, Array, Array, Array], tuple[Array, Array]]
 def at(table: Float[Array, "T *rest"], step: Step, *index: Array | slice) -> Array:
     """A table's entry for one step, whether it has one entry or H."""
     return table[(0 if len(table) == 1 else step, *index)]
+
+
+def entry(table: Array, step: Step, *index: Array | int) -> Array:
+    """One number of a table. Unlike the lookup of a row, this fuses with what is around it."""
+    place = 0 if len(table) == 1 else step
+    for size, position in zip(table.shape[1:], index, strict=True):
+        place = place * size + position
+    return table.ravel().at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def combine(weights: Float[Array, "r"], table: Float[Array, "r A S"]) -> Float[Array, "A S"]:
@@ -63,20 +72,6 @@ class Values(NamedTuple):
         return Values(coarse, gains - (coarse - self.coarse))
 
 
-def cumulative(probabilities: Array, axis: int = -1) -> Array:
-    """Running sums taken in order: a parallel sum would give impossible outcomes a sliver."""
-    rows = jnp.moveaxis(probabilities, axis, 0)
-    _, sums = jax.lax.scan(
-        lambda total, row: (total + row,) * 2, jnp.zeros_like(rows[0]), rows, unroll=len(rows) <= 8
-    )
-    return jnp.moveaxis(sums, 0, axis)
-
-
-def draw(sums: Float[Array, "n"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """Invert a cumulative distribution."""
-    return jnp.sum(sums[:-1] <= uniform * sums[-1], dtype=jnp.int32)
-
-
 @record
 class Dense:
     """A full table of transition probabilities."""
@@ -98,13 +93,8 @@ class Dense:
         return average(at(self.probabilities, step), occupancy)
 
     def sampler(self, basis: Basis) -> Sampler:
-        sums = cumulative(self.probabilities, 1)
-
-        def sample(step: Array, action: Array, state: Array, uniform: Array) -> tuple[Array, Array]:
-            successor = draw(at(sums, step, slice(None), action, state), uniform)
-            return successor, successor
-
-        return sample
+        outcome = _outcome_sampler(self.probabilities)
+        return lambda *arguments: (outcome(*arguments),) * 2
 
 
 @record
@@ -138,11 +128,11 @@ class Sparse:
         return arrivals.add(flows, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def sampler(self, basis: Basis) -> Sampler:
-        sums = cumulative(self.probabilities, 1)
+        draw_outcome = _outcome_sampler(self.probabilities)
 
         def sample(step: Array, action: Array, state: Array, uniform: Array) -> tuple[Array, Array]:
-            outcome = draw(at(sums, step, slice(None), action, state), uniform)
-            return at(self.successors, step, outcome, action, state), outcome
+            outcome = draw_outcome(step, action, state, uniform)
+            return entry(self.successors, step, outcome, action, state), outcome
 
         return sample
 
@@ -204,10 +194,19 @@ class LowRank:
             row = at(basis, step, slice(None), action, state) @ at(sums, step)
             if rest is not None:
                 row += (1 - row[-1]) * at(rest, step)
-            successor = draw(row, uniform)
+            successor = jnp.sum(row[:-1] <= uniform * row[-1], dtype=jnp.int32)
             return successor, successor
 
         return sample
+
+
+def _outcome_sampler(probabilities: Float[Array, "T W A S"]) -> Callable[..., Array]:
+    sums = cumulative(probabilities, 1)
+
+    def sample(step: Array, action: Array, state: Array, uniform: Array) -> Array:
+        return bisect(lambda slot: entry(sums, step, slot, action, state), sums.shape[1], uniform)
+
+    return sample
 
 
 def _bound(values: Array, lowest: Array, highest: Array) -> Array:

@@ -15,7 +15,14 @@ from regime_jax.mdp.dynamics import Basis, Dynamics, LowRank, Step, linear_score
 from regime_jax.mdp.offsets import usable, without_offset
 from regime_jax.mdp.passes import advantages, expected_features, solve, table_size
 from regime_jax.mdp.policies import LinearPolicy, TabularPolicy
-from regime_jax.mdp.rollouts import Noise, Roller, Traced, finite_roller, uniform_noise
+from regime_jax.mdp.rollouts import (
+    Noise,
+    Roller,
+    Traced,
+    episodes_along,
+    path_roller,
+    uniform_noise,
+)
 
 
 @record
@@ -151,7 +158,8 @@ class MDP(Traced):
         return uniform_noise(key, self.horizon)
 
     def roller(self) -> Roller:
-        return finite_roller(self)
+        roll = path_roller(self)
+        return lambda noise, policy: episodes_along(self, roll(noise, policy))
 
     def describe(self, world: World, episodes: Trajectory) -> Trajectory:
         return episodes

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from regime_jax._core import checks
+from regime_jax._core.linalg import fold
 from regime_jax._core.tracing import kernel, public, record
 from regime_jax.interfaces import Policy, World
 from regime_jax.mdp.dynamics import linear_scores
@@ -25,10 +26,10 @@ def choose(
     order of a sum and a zero reward gives the uniform policy. `size` is that of the terms that were
     summed, and by default the best score's.
     """
-    best = restricted(scores, allowed).max(0)
+    best = best_of(restricted(scores, allowed))
     rounding = 8 * jnp.finfo(best.dtype).eps * (jnp.abs(best) if size is None else size)
     tied = restricted(scores, allowed) >= best - rounding
-    greedy = tied.astype(best.dtype) * (1 / tied.astype(best.dtype).sum(0))
+    greedy = tied.astype(best.dtype) * (1 / fold(jnp.add, tied.astype(best.dtype)))
     if temperature is None:
         return best, greedy
     soft = temperature > 0
@@ -38,6 +39,10 @@ def choose(
     total = weights.sum(0)
     values = peak + heat * jnp.log(total)
     return jnp.where(soft, values, best), jnp.where(soft, weights / total, greedy)
+
+
+def best_of(scores: Float[Array, "A *states"]) -> Float[Array, "*states"]:
+    return fold(jnp.maximum, scores)
 
 
 def restricted(scores: Float[Array, "A *states"], allowed: Array | None) -> Array:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
+from regime_jax._core.keys import philox, split
 from regime_jax._core.tracing import (
     Arguments,
     T,
@@ -18,14 +19,13 @@ from regime_jax._core.tracing import (
     kernel,
     leading,
     merged,
-    numbered_keys,
     public,
     take,
     transposed,
 )
 from regime_jax.interfaces import Model, OptimalFor, Policy, Trajectory, World
-from regime_jax.mdp.dynamics import at, cumulative, draw
 from regime_jax.mdp.policies import checked_policy
+from regime_jax.mdp.sampling import bisect, cumulative, draw
 
 if TYPE_CHECKING:
     from regime_jax.mdp.finite import MDP
@@ -43,8 +43,8 @@ Roller = Callable[[Any, Policy], Trajectory]
 
 def uniform_noise(key: PRNGKeyArray, horizon: int) -> Noise:
     # float32 in either precision, so that a seed means the same episode in both.
-    uniforms = jax.random.uniform(key, (2, horizon + 1), jnp.float32)
-    return Noise(uniforms[0, 1:], uniforms[1])
+    uniforms = jax.random.uniform(philox(key), (2 * horizon + 1,), jnp.float32)
+    return Noise(uniforms[:horizon], uniforms[horizon:])
 
 
 class Traced:
@@ -58,32 +58,46 @@ class Traced:
         return jax.vmap(each, (0, None))(keys, policies)
 
 
-def finite_roller(mdp: "MDP") -> Roller:
+class Path(NamedTuple):
+    """An episode of a finite MDP without its features, and the outcomes that decide them."""
+
+    states: Int[Array, "*batch H+1"]
+    actions: Int[Array, "*batch H"]
+    outcomes: Int[Array, "*batch H"] | None
+
+
+def path_roller(mdp: "MDP") -> Callable[[Noise, Policy], Path]:
     """A function that runs one episode of a finite MDP, from sampling tables made once."""
     sample, start = mdp.dynamics.sampler(mdp.basis), cumulative(mdp.initial)
-    steps = jnp.arange(mdp.horizon)
 
-    def features(step: Array, outcome: Array, action: Array, state: Array) -> Array:
-        if mdp.outcome_table is None:
-            return at(mdp.feature_table, step, slice(None), action, state)
-        return at(mdp.outcome_table, step, slice(None), outcome, action, state)
-
-    def roll(noise: Noise, policy: Policy) -> Trajectory:
+    def roll(noise: Noise, policy: Policy) -> Path:
         def advance(state: Array, inputs: tuple) -> tuple[Array, Array]:
             step, for_action, for_world = inputs
-            action = draw(cumulative(policy.distribution(mdp, step, state, None)), for_action)
-            successor, outcome = sample(step, action, state, for_world)
-            return successor, jnp.stack([outcome, action, state])
+            action = draw(policy.distribution(mdp, step, state, None), for_action)
+            # One number for the pair, since each further output doubles the time of a step.
+            return sample(step, action, state, for_world)[0], state * mdp.actions + action
 
-        last, path = jax.lax.scan(
-            advance, draw(start, noise.world[0]), (steps, noise.actions, noise.world[1:])
-        )
-        outcomes, actions, states = path.T
-        active = jnp.ones(mdp.horizon, bool) if mdp.terminal is None else ~mdp.terminal[states]
-        seen = jax.vmap(features)(steps, outcomes, actions, states)
-        return with_offset(Trajectory(jnp.append(states, last), actions, seen, active), mdp.offset)
+        steps = jnp.arange(mdp.horizon)
+        first = bisect(lambda state: start[state], mdp.states, noise.world[0])
+        last, pairs = jax.lax.scan(advance, first, (steps, noise.actions, noise.world[1:]))
+        states, actions = pairs // mdp.actions, pairs % mdp.actions
+        outcomes = None
+        if mdp.outcome_table is not None:
+            outcomes = jax.vmap(sample)(steps, actions, states, noise.world[1:])[1]
+        return Path(jnp.append(states, last), actions, outcomes)
 
     return roll
+
+
+def episodes_along(mdp: "MDP", path: Path) -> Trajectory:
+    """Look up the features of a path, or of a batch of paths."""
+    states, table = path.states[..., :-1], mdp.feature_table
+    index: tuple[Any, ...] = (path.actions, states)
+    if mdp.outcome_table is not None:
+        table, index = mdp.outcome_table, (path.outcomes, *index)
+    seen = jnp.moveaxis(table, 1, -1)[jnp.arange(mdp.horizon) % len(table), *index]
+    active = jnp.ones(states.shape, bool) if mdp.terminal is None else ~mdp.terminal[states]
+    return with_offset(Trajectory(path.states, path.actions, seen, active), mdp.offset)
 
 
 def with_offset(episodes: Trajectory, offset: Float[Array, "*steps d"] | None) -> Trajectory:
@@ -136,7 +150,7 @@ def rollout(
 def repeat_policy(
     key: PRNGKeyArray, world: World, policy: Policy, episodes: int | None
 ) -> Trajectory:
-    keys = key[None] if episodes is None else numbered_keys(key, episodes)
+    keys = key[None] if episodes is None else split(key, episodes)
     ran = merged(world.run(keys[:, None], take(policy, None)))
     return take(ran, 0) if episodes is None else ran
 
@@ -156,5 +170,5 @@ def run_policies(
         chex.assert_tree_shape_prefix(episodes, keys.shape)
         return episodes
 
-    inputs = (jax.vmap(numbered_keys, (0, None), 1)(keys, count), policies)
+    inputs = (jax.vmap(split, (0, None), 1)(keys, count), policies)
     return merged(transposed(in_chunks(run, inputs, model.batch, world.traced)))

@@ -22,9 +22,9 @@ from regime_jax._core.neighbours import Index
 from regime_jax._core.tracing import as_vector, in_chunks, kernel, record, static, take
 from regime_jax._core.units import value_units
 from regime_jax.interfaces import Policy, Trajectory
-from regime_jax.mdp.dynamics import draw
 from regime_jax.mdp.generic import GenericFeatures
 from regime_jax.mdp.policies import Acting, choose, restricted
+from regime_jax.mdp.sampling import draw
 
 # The model's errors compound, so far steps count less, and none counts beyond the lookahead.
 DISCOUNT = 0.99
@@ -266,9 +266,9 @@ class LandmarkModel:
         """
 
         def advance(step: Array, state: Array, weight: Array, noise: Array) -> tuple[Any, Any]:
-            action = draw(jnp.cumsum(distribution(step, state)), noise[0])
-            sums = jnp.cumsum(self.probabilities[:, action, state])
-            successor = self.successors[draw(sums, noise[1]), action, state]
+            action = draw(distribution(step, state), noise[0])
+            chances = self.probabilities[:, action, state]
+            successor = self.successors[draw(chances, noise[1]), action, state]
             return (successor, weight * sums[-1]), (action, state, weight)
 
         noise = jax.random.uniform(jax.random.key(0), (self.horizon, WALKS, 2), jnp.float32)

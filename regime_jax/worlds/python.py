@@ -16,9 +16,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Sha
 from regime_jax._core import checks
 from regime_jax._core.tracing import in_chunks, kernel, merged, take, transposed
 from regime_jax.interfaces import Policy, Trajectory
-from regime_jax.mdp.dynamics import cumulative, draw
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import Roller, repeat_policy
+from regime_jax.mdp.sampling import draw
 from regime_jax.worlds.features import Featurizer, Indicators
 from regime_jax.worlds.making import layers
 from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_STEERED, Spaces, named
@@ -317,7 +317,7 @@ def _act(
 ) -> Int[Array, "R*M"]:
     def one(policy: Policy, state: Array, allowed: Array | None, uniform: Array) -> Array:
         probabilities = policy.distribution(spaces, step, state, allowed)
-        return draw(cumulative(probabilities), uniform)
+        return draw(probabilities, uniform)
 
     seen, masks = jax.tree.map(
         lambda x: x.reshape(*uniforms.shape[:2], *x.shape[1:]), (states, allowed)

@@ -10,12 +10,13 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import as_vector, numbered_keys, public, record, static
+from regime_jax._core.keys import split
+from regime_jax._core.tracing import as_vector, public, record, static
 from regime_jax.interfaces import Policy, Trajectory
 from regime_jax.mdp.constructors import MAX_HORIZON
-from regime_jax.mdp.dynamics import cumulative, draw
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Noise, Roller, Traced, uniform_noise
+from regime_jax.mdp.sampling import draw
 
 
 @record
@@ -75,7 +76,7 @@ class Simulator(Traced):
         return jnp.asarray(False if self.terminal is None else self.terminal(state), bool)
 
     def noise(self, key: PRNGKeyArray) -> Noise:
-        keys = numbered_keys(key, self.horizon + 1, start=2 * (self.horizon + 1))
+        keys = split(key, self.horizon + 1, start=1)
         return uniform_noise(key, self.horizon)._replace(world=keys)
 
     def roller(self) -> Roller:
@@ -84,7 +85,7 @@ class Simulator(Traced):
     def _roll(self, noise: Noise, policy: Policy) -> Trajectory:
         def advance(state: Any, inputs: tuple[Array, ...]) -> tuple[Any, tuple[Any, ...]]:
             step, for_action, key = inputs
-            action = draw(cumulative(policy.distribution(self, step, state, None)), for_action)
+            action = draw(policy.distribution(self, step, state, None), for_action)
             active = ~self.ended(state)
             moved = self.step(key, state, action)
             successor = jax.tree.map(lambda new, old: jnp.where(active, new, old), moved, state)
