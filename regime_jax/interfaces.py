@@ -269,6 +269,20 @@ class Design:
     per_step: bool = static(default=False)
 
 
+class Matches(NamedTuple):
+    """A `Design` whose pairs are drawn from a few policies, which are then planned only once.
+
+    Attributes:
+        policies: any policy, or `OptimalFor`, whose arrays have the leading axis `[P]`.
+        pairs: indices of the policies.
+        features: what the model expects of each policy, summed over the steps.
+    """
+
+    policies: Policy | OptimalFor
+    pairs: Int[Array, "N 2"]
+    features: Float[Array, "P d"]
+
+
 class Pool(NamedTuple):
     """Policies to run, and how to pair up the trajectories that they give.
 
@@ -337,7 +351,7 @@ class Knowledge:
         return len(self.shape) == 2
 
 
-Choice = Design | Pool | Chain
+Choice = Design | Matches | Pool | Chain
 # A method sees neither the world nor the true reward: the learner runs the policies that it names.
 Chooser = Callable[[PRNGKeyArray, Knowledge, int], Any]
 

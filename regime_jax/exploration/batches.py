@@ -17,7 +17,7 @@ from regime_jax._core.linalg import safe_divide
 from regime_jax._core.tracing import record
 from regime_jax.exploration.optimism import Optimism, Optimist, episode_noise
 from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import best_of, restricted
+from regime_jax.mdp.policies import restricted
 from regime_jax.mdp.rollouts import Path, path_roller
 
 Statistics = TypeVar("Statistics")
@@ -66,7 +66,7 @@ def explore_in_batches(
 
         def replanned() -> Batch:
             scores = plan(planner).scores
-            values = best_of(restricted(scores[0], world.allowed))
+            values = restricted(scores[0], world.allowed).max(0)
             value = safe_divide(planner.starts @ values, planner.starts.sum())
             table = jax.vmap(optimism.probabilities, (0, None))(scores, world.allowed)
             return Batch(table, number + batch_size(optimism, number, value))

@@ -25,6 +25,7 @@ from regime_jax.interfaces import (
     Choice,
     Design,
     Knowledge,
+    Matches,
     Model,
     OptimalFor,
     Policy,
@@ -36,7 +37,7 @@ from regime_jax.interfaces import (
     World,
 )
 from regime_jax.mdp.finite import acting_in
-from regime_jax.mdp.rollouts import checked_world, run_policies, stage
+from regime_jax.mdp.rollouts import checked_world, run_policies, run_repeated, stage
 from regime_jax.reward import Fit, fit_reward
 
 Policies = Policy | OptimalFor
@@ -75,7 +76,10 @@ class Pairs:
             policies, episodes = play(key, world, model, choice, count, per_step)
             episodes = knowledge.model.describe(world, episodes)
             if checked := min(checked, leading(policies)):
-                predicted = predicted_features(knowledge.model, policies, model, checked).sum(1)
+                if isinstance(choice, Matches):
+                    predicted = choice.features[choice.pairs.ravel()[:checked]]
+                else:
+                    predicted = predicted_features(knowledge.model, policies, model, checked).sum(1)
                 forecast = predicted, episodes.less(knowledge.model.offset).sum(1)[:checked]
         if isinstance(choice, Pool):
             earlier = kept and knowledge.model.describe(world, kept)
@@ -167,6 +171,10 @@ def play(
 
     if isinstance(choice, Design):
         return unpaired(choice), run(key[None], unpaired(choice))
+    if isinstance(choice, Matches):
+        places = choice.pairs.ravel()
+        episodes = run_repeated(key, world, acting_in(world, model), choice.policies, places)
+        return take(choice.policies, places), episodes
     if isinstance(choice, Pool):
         return choice.policies, run(split(key, choice.runs), choice.policies)
     chain: Chain = choice

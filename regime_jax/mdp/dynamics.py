@@ -4,8 +4,9 @@
 (action, state) one step forward. A table's `change` is the expected next value minus the state's
 own, without the rounding of that subtraction.
 
-Tables are stored with the state last, where reductions over
-actions vectorise, and with a leading axis T that is 1 if they are stationary and H if not.
+Tables are stored with the state last, where reductions over actions vectorise, and with a leading
+axis T that is 1 if they are stationary and H if not. A batch of values or occupancies has one more
+axis, B, after the state's. `vmap` would put it first, which takes twice as long.
 """
 
 import functools
@@ -21,6 +22,8 @@ from regime_jax.mdp.sampling import bisect, cumulative
 
 Step = Int[Array, ""] | int
 Basis = Float[Array, "T r A S"]
+ByState = Float[Array, "S *B"]
+ByPair = Float[Array, "A S *B"]
 # (step, action, state, uniform) -> (next state, index of the outcome)
 Sampler = Callable[[Array, Array, Array, Array], tuple[Array, Array]]
 
@@ -38,21 +41,37 @@ def entry(table: Array, step: Step, *index: Array | int) -> Array:
     return table.ravel().at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def combine(weights: Float[Array, "r"], table: Float[Array, "r A S"]) -> Float[Array, "A S"]:
-    return (weights @ table.reshape(len(table), -1)).reshape(table.shape[1:])
+def across(table: Array, batch: Float[Array, "S *B"]) -> Array:
+    """Give a table the trailing axes by which it broadcasts over a batch of values."""
+    return table.reshape(table.shape + (1,) * (batch.ndim - 1))
+
+
+def combine(weights: Float[Array, "r *B"], table: Float[Array, "r A S"]) -> Float[Array, "A S *B"]:
+    flat = table.reshape(len(table), -1)
+    combined = weights @ flat if weights.ndim == 1 else flat.T @ weights
+    return combined.reshape(table.shape[1:] + weights.shape[1:])
 
 
 def linear_scores(
     weights: Float[Array, "*H d"], table: Float[Array, "T d A S"]
 ) -> Float[Array, "T A S"]:
     """w·φ for every pair: one table if neither varies by step, and H tables otherwise."""
+    return scores_by_step(jnp.atleast_2d(weights), table)
+
+
+def scores_by_step(
+    weights: Float[Array, "T d *B"], table: Float[Array, "T d A S"]
+) -> Float[Array, "T A S *B"]:
     if len(table) == 1:
-        return jax.vmap(combine, (0, None))(jnp.atleast_2d(weights), table[0])
-    return jax.vmap(combine)(jnp.broadcast_to(weights, table.shape[:2]), table)
+        return jax.vmap(combine, (0, None))(weights, table[0])
+    return jax.vmap(combine)(jnp.broadcast_to(weights, (len(table), *weights.shape[1:])), table)
 
 
-def average(table: Float[Array, "r A S"], occupancy: Float[Array, "A S"]) -> Float[Array, "r"]:
-    return jnp.inner(occupancy.ravel(), table.reshape(len(table), -1))
+def average(
+    table: Float[Array, "r A S"], occupancy: Float[Array, "A S *B"]
+) -> Float[Array, "r *B"]:
+    flat, mass = table.reshape(len(table), -1), jax.lax.collapse(occupancy, 0, 2)
+    return jnp.inner(mass, flat) if mass.ndim == 1 else flat @ mass
 
 
 class Values(NamedTuple):
@@ -82,14 +101,14 @@ class Dense:
     def stationary(self) -> bool:
         return len(self.probabilities) == 1
 
-    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+    def backup(self, step: Step, values: ByState, basis: Basis) -> ByPair:
         return combine(values, at(self.probabilities, step))
 
     def change(self, step: Step, values: Values) -> Float[Array, "A S"]:
         rises = values.rise(lambda part: part[:, None, None])
         return jnp.sum(at(self.probabilities, step) * rises, 0)
 
-    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
+    def push(self, step: Step, occupancy: ByPair, basis: Basis) -> ByState:
         return average(at(self.probabilities, step), occupancy)
 
     def sampler(self, basis: Basis) -> Sampler:
@@ -108,22 +127,18 @@ class Sparse:
     def stationary(self) -> bool:
         return len(self.probabilities) == len(self.successors) == 1
 
-    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+    def backup(self, step: Step, values: ByState, basis: Basis) -> ByPair:
         reached = values.at[at(self.successors, step)].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
-        return self._expected(step, reached)
+        return _expected(across(at(self.probabilities, step), values), reached)
 
     def change(self, step: Step, values: Values) -> Float[Array, "A S"]:
-        return self._expected(step, values.rise(lambda part: part[at(self.successors, step)]))
+        rises = values.rise(lambda part: part[at(self.successors, step)])
+        return _expected(at(self.probabilities, step), rises)
 
-    def _expected(self, step: Step, outcomes: Float[Array, "W A S"]) -> Float[Array, "A S"]:
-        terms = at(self.probabilities, step) * outcomes
-        # On CPU a few additions fuse with the gather, and are many times faster than a reduction.
-        return functools.reduce(jnp.add, terms) if len(terms) <= 24 else terms.sum(0)
-
-    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
-        flows = at(self.probabilities, step) * occupancy
+    def push(self, step: Step, occupancy: ByPair, basis: Basis) -> ByState:
+        flows = across(at(self.probabilities, step), occupancy[0]) * occupancy
         arrivals = jnp.zeros_like(occupancy[0]).at[at(self.successors, step)]
         return arrivals.add(flows, mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -163,27 +178,29 @@ class LowRank:
     def stationary(self) -> bool:
         return len(self.measures) == 1
 
-    def weights(self, step: Step, values: Float[Array, "S"]) -> Float[Array, "r"]:
+    def weights(self, step: Step, values: ByState) -> Float[Array, "r *B"]:
         """The w for which the backed-up value is w·φ, up to a constant."""
         if self.repair is not None:
             values = values - at(self.repair.destination, step) @ values
-        return jnp.inner(values, at(self.measures, step))
+        measures = at(self.measures, step)
+        return jnp.inner(values, measures) if values.ndim == 1 else measures @ values
 
-    def backup(self, step: Step, values: Float[Array, "S"], basis: Basis) -> Float[Array, "A S"]:
+    def backup(self, step: Step, values: ByState, basis: Basis) -> ByPair:
         expected = combine(self.weights(step, values), at(basis, step))
         if self.repair is None:
             return expected
-        expected += at(self.repair.mass, step) * (at(self.repair.destination, step) @ values)
-        return _bound(expected, values.min(), values.max())
+        mass = across(at(self.repair.mass, step), values)
+        expected += mass * (at(self.repair.destination, step) @ values)
+        return _bound(expected, values.min(0), values.max(0))
 
-    def push(self, step: Step, occupancy: Float[Array, "A S"], basis: Basis) -> Float[Array, "S"]:
-        mean = average(at(basis, step), occupancy)
+    def push(self, step: Step, occupancy: ByPair, basis: Basis) -> ByState:
+        mean, measures = average(at(basis, step), occupancy), at(self.measures, step)
         if self.repair is None:
-            return mean @ at(self.measures, step)
-        mean = _bound(mean, at(self.repair.lowest, step), at(self.repair.highest, step))
-        moved = mean @ at(self.measures, step)
-        lost = occupancy.sum(0) @ at(self.repair.mass, step) - moved.sum()
-        return moved + lost * at(self.repair.destination, step)
+            return measures.T @ mean
+        limits = self.repair.lowest, self.repair.highest
+        moved = measures.T @ _bound(mean, *(across(at(limit, step), mean) for limit in limits))
+        lost = at(self.repair.mass, step) @ occupancy.sum(0) - moved.sum(0)
+        return moved + lost * across(at(self.repair.destination, step), mean)
 
     def sampler(self, basis: Basis) -> Sampler:
         # The cumulative distribution is linear in φ too, so no S×A×S table is needed.
@@ -198,6 +215,12 @@ class LowRank:
             return successor, successor
 
         return sample
+
+
+def _expected(probabilities: Float[Array, "W *rest"], outcomes: Float[Array, "W *rest"]) -> Array:
+    terms = probabilities * outcomes
+    # On CPU a few additions fuse with the gather, and are many times faster than a reduction.
+    return functools.reduce(jnp.add, terms) if len(terms) <= 24 else terms.sum(0)
 
 
 def _outcome_sampler(probabilities: Float[Array, "T W A S"]) -> Callable[..., Array]:

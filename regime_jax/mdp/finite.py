@@ -1,6 +1,8 @@
 """A finite MDP. A learned model is one too."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,7 +13,16 @@ from regime_jax._core import checks
 from regime_jax._core.tracing import CHUNK_ELEMENTS, in_chunks, kernel, public, record, static
 from regime_jax._core.units import value_units
 from regime_jax.interfaces import Model, Policy, Trajectory, World
-from regime_jax.mdp.dynamics import Basis, Dynamics, LowRank, Step, linear_scores
+from regime_jax.mdp.dynamics import (
+    Basis,
+    ByPair,
+    ByState,
+    Dynamics,
+    LowRank,
+    Step,
+    linear_scores,
+    scores_by_step,
+)
 from regime_jax.mdp.offsets import usable, without_offset
 from regime_jax.mdp.passes import advantages, expected_features, solve, table_size
 from regime_jax.mdp.policies import LinearPolicy, TabularPolicy
@@ -23,6 +34,9 @@ from regime_jax.mdp.rollouts import (
     path_roller,
     uniform_noise,
 )
+
+# A batch of this many plans fills a CPU's vector registers, and is worth up to this many numbers.
+LANES, MAX_BATCH = 16, 2**22
 
 
 @record
@@ -86,7 +100,8 @@ class MDP(Traced):
 
     @property
     def batch(self) -> int:
-        return max(1, CHUNK_ELEMENTS // table_size(self))
+        table = table_size(self)
+        return 1 if table * LANES > MAX_BATCH else max(LANES, CHUNK_ELEMENTS // table)
 
     @property
     def linear(self) -> bool:
@@ -120,11 +135,11 @@ class MDP(Traced):
 
         return table(0) if self.stationary else jax.vmap(table)(jnp.arange(self.horizon))
 
-    def backup(self, step: Step, values: Float[Array, "S"]) -> Float[Array, "A S"]:
+    def backup(self, step: Step, values: ByState) -> ByPair:
         """The expected next-step value of each pair."""
         return self.dynamics.backup(step, values, self.basis)
 
-    def push(self, step: Step, occupancy: Float[Array, "A S"]) -> Float[Array, "S"]:
+    def push(self, step: Step, occupancy: ByPair) -> ByState:
         """The distribution of the next state."""
         return self.dynamics.push(step, occupancy, self.basis)
 
@@ -184,22 +199,29 @@ class MDP(Traced):
     def plans(self, thetas: Float[Array, "B *H d"]) -> Policy:
         if self.sampled:
             return jax.vmap(self.plan)(thetas)
-        return jax.vmap(lambda theta: self._tabular(self._rough_plan(theta)))(thetas)
+        return jax.vmap(self._tabular)(self._of_plans(lambda policy: policy, thetas))
 
-    def _rough_plan(self, theta: Float[Array, "*H d"]) -> Float[Array, "H A S"]:
-        """The optimal policy up to the rounding of its return, which is enough to ask about."""
-        return solve(self, linear_scores(theta, self.feature_table))[1]
+    def _of_plans(self, measure: Callable[[Array], Array], thetas: Float[Array, "B *H d"]) -> Array:
+        """Measure each reward's policy, which is optimal up to the rounding of its return."""
+
+        def measured(weights: Float[Array, "T d *B"]) -> Array:
+            return measure(solve(self, scores_by_step(weights, self.feature_table))[1])
+
+        weights = thetas.reshape(len(thetas), math.prod(thetas.shape[1:-1]), self.dimension)
+        if len(thetas) < LANES // 2:
+            return jax.vmap(measured)(weights)
+        return jnp.moveaxis(measured(jnp.moveaxis(weights, 0, -1)), -1, 0)
 
     def _tabular(self, table: Float[Array, "H A S"]) -> Policy:
         return TabularPolicy(jnp.swapaxes(table, 1, 2), self.spaces)
 
     @kernel()
     def optimal_features(self, thetas: Float[Array, "B *H d"]) -> Float[Array, "B *H d"]:
-        def one(theta: Array) -> Array:
-            features = expected_features(self, self._rough_plan(theta))
-            return features if theta.ndim == 2 else features.sum(0)
+        def some(thetas: Array) -> Array:
+            features = self._of_plans(lambda policy: expected_features(self, policy), thetas)
+            return features if thetas.ndim == 3 else features.sum(1)
 
-        return in_chunks(jax.vmap(one), thetas, self.batch)
+        return in_chunks(some, thetas, self.batch)
 
     @kernel()
     def policy_features(self, policy: Any) -> Float[Array, "H d"]:

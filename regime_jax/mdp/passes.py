@@ -10,7 +10,16 @@ from jaxtyping import Array, Float
 from regime_jax._core.batching import when
 from regime_jax._core.centring import nearest_zero
 from regime_jax._core.checks import SUM_TOLERANCE
-from regime_jax.mdp.dynamics import LowRank, Values, at, average, linear_scores
+from regime_jax.mdp.dynamics import (
+    ByPair,
+    ByState,
+    LowRank,
+    Values,
+    across,
+    at,
+    average,
+    linear_scores,
+)
 from regime_jax.mdp.policies import choose, restricted
 
 if TYPE_CHECKING:
@@ -24,12 +33,12 @@ SPREAD = 100
 
 
 def backward_pass(
-    horizon: int, states: int, update: Callable[[Array, Float[Array, "S"]], tuple[Array, T]]
-) -> tuple[Float[Array, "S"], T]:
+    horizon: int, shape: int | tuple[int, ...], update: Callable[[Array, ByState], tuple[Array, T]]
+) -> tuple[ByState, T]:
     """Run `update(step, next_values) -> (values, output)` from the last step to the first."""
     return jax.lax.scan(
         lambda values, step: update(step, values),
-        jnp.zeros(states),
+        jnp.zeros(shape),
         jnp.arange(horizon),
         reverse=True,
     )
@@ -37,8 +46,8 @@ def backward_pass(
 
 def forward_pass(
     model: "MDP",
-    policy: Float[Array, "H A S"],
-    measure: Callable[[Array, Float[Array, "A S"]], T],
+    policy: Float[Array, "H A S *B"],
+    measure: Callable[[Array, ByPair], T],
 ) -> T:
     """`measure(step, occupancy)` at every step of a policy."""
 
@@ -47,20 +56,22 @@ def forward_pass(
         occupancy = probabilities * distribution
         return model.push(step, occupancy), measure(step, occupancy)
 
-    return jax.lax.scan(advance, model.initial, (jnp.arange(model.horizon), policy))[1]
+    start = jnp.broadcast_to(across(model.initial, policy[0, 0]), policy.shape[2:])
+    return jax.lax.scan(advance, start, (jnp.arange(model.horizon), policy))[1]
 
 
 def solve(
-    model: "MDP", rewards: Float[Array, "T A S"], temperature: Float[Array, ""] | None = None
-) -> tuple[Float[Array, ""], Float[Array, "H A S"], Float[Array, "H S"]]:
+    model: "MDP", rewards: Float[Array, "T A S *B"], temperature: Float[Array, ""] | None = None
+) -> tuple[Float[Array, "*B"], Float[Array, "H A S *B"], Float[Array, "H S *B"]]:
     """The optimal value, the optimal policy, and the values that follow each step."""
+    allowed = None if model.allowed is None else across(model.allowed, rewards[0, 0])
 
     def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
         scores = at(rewards, step) + model.backup(step, later)
-        values, policy = choose(scores, temperature, model.allowed)
+        values, policy = choose(scores, temperature, allowed)
         return values, (policy, later)
 
-    first, (policy, later) = backward_pass(model.horizon, model.states, update)
+    first, (policy, later) = backward_pass(model.horizon, rewards.shape[2:], update)
     return model.initial @ first, policy, later
 
 
@@ -108,7 +119,7 @@ def advantages(
     return jax.lax.scan(update, start, jnp.arange(model.horizon), reverse=True)[1]
 
 
-def expected_features(model: "MDP", policy: Float[Array, "H A S"]) -> Float[Array, "H d"]:
+def expected_features(model: "MDP", policy: Float[Array, "H A S *B"]) -> Float[Array, "H d *B"]:
     return forward_pass(
         model, policy, lambda step, occupancy: average(at(model.feature_table, step), occupancy)
     )

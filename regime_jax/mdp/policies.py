@@ -26,7 +26,7 @@ def choose(
     order of a sum and a zero reward gives the uniform policy. `size` is that of the terms that were
     summed, and by default the best score's.
     """
-    best = best_of(restricted(scores, allowed))
+    best = restricted(scores, allowed).max(0)
     rounding = 8 * jnp.finfo(best.dtype).eps * (jnp.abs(best) if size is None else size)
     tied = restricted(scores, allowed) >= best - rounding
     greedy = tied.astype(best.dtype) * (1 / fold(jnp.add, tied.astype(best.dtype)))
@@ -39,10 +39,6 @@ def choose(
     total = weights.sum(0)
     values = peak + heat * jnp.log(total)
     return jnp.where(soft, values, best), jnp.where(soft, weights / total, greedy)
-
-
-def best_of(scores: Float[Array, "A *states"]) -> Float[Array, "*states"]:
-    return fold(jnp.maximum, scores)
 
 
 def restricted(scores: Float[Array, "A *states"], allowed: Array | None) -> Array:

@@ -20,15 +20,19 @@ from regime_jax._core.tracing import (
     leading,
     merged,
     public,
+    record,
     take,
     transposed,
 )
 from regime_jax.interfaces import Model, OptimalFor, Policy, Trajectory, World
-from regime_jax.mdp.policies import checked_policy
+from regime_jax.mdp.policies import TabularPolicy, checked_policy
 from regime_jax.mdp.sampling import bisect, cumulative, draw
 
 if TYPE_CHECKING:
     from regime_jax.mdp.finite import MDP
+
+# The plans of this many batches may be held at once.
+HELD_BATCHES = 16
 
 
 class Noise(NamedTuple):
@@ -172,3 +176,34 @@ def run_policies(
 
     inputs = (jax.vmap(split, (0, None), 1)(keys, count), policies)
     return merged(transposed(in_chunks(run, inputs, model.batch, world.traced)))
+
+
+@record
+class Member:
+    """One of a stack of tabular policies, which it reads in place."""
+
+    tables: Float[Array, "P H S A"]
+    place: Int[Array, ""]
+
+    def distribution(self, world: Any, step: Array, state: Any, allowed: Array | None) -> Array:
+        row = self.place * self.tables.shape[1] + step
+        return TabularPolicy(merged(self.tables)).distribution(world, row, state, allowed)
+
+
+def run_repeated(
+    key: PRNGKeyArray,
+    world: World,
+    model: Model,
+    policies: Policy | OptimalFor,
+    places: Int[Array, "M"],
+) -> Trajectory:
+    """`run_policies` on `policies[places]`. If their tables fit in memory, each is planned once."""
+    tabular = world.traced and not world.continuous and isinstance(policies, OptimalFor)
+    if not tabular or leading(policies) > min(len(places), HELD_BATCHES * model.batch):
+        return run_policies(key[None], world, model, take(policies, places))
+    checks.storage(f"{len(places):,} rollouts", len(places), world.horizon, model.dimension + 4)
+    plans: Any = in_chunks(model.plans, policies.theta, model.batch)  # type: ignore[union-attr]
+    roll = world.roller()
+    return jax.vmap(lambda key, place: roll(world.noise(key), Member(plans.probabilities, place)))(
+        split(key, len(places)), places
+    )

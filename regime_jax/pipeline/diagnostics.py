@@ -117,19 +117,22 @@ def _steps(
 
     def one(step: Array) -> Array:
         later = jnp.minimum(step + 1, len(model.feature_table) - 1)
-        features = model.feature_table[later].mean(1) / scale[:, None]
-        action, state = episodes.actions[:, step], episodes.states[:, step]
-        expected = jax.vmap(lambda values: model.backup(step, values)[action, state])(features)
-        realised = features[:, episodes.states[:, step + 1]]
-        same = (action[:, None] == action) & (state[:, None] == state) & used[:, None] & used
-        same = (same & ~jnp.eye(len(same), dtype=bool) & episodes.active[:, step]).astype(
-            scale.dtype
+        features = model.feature_table[later].mean(1).T / scale
+        pair = episodes.actions[:, step], episodes.states[:, step]
+        realised = features[episodes.states[:, step + 1]]
+        residuals = realised - model.backup(step, features)[pair]
+        counted = (used & episodes.active[:, step])[:, None]
+        own = counted * jnp.c_[jnp.ones(len(used)), residuals]
+        # The count and the residuals of the other episodes that took each one's step.
+        sums = jnp.zeros((model.actions, model.states, own.shape[1])).at[pair].add(own)
+        others = counted * (sums[pair] - own)
+        products = safe_divide(jnp.sum(residuals * others[:, 1:], 1), others[:, 0])
+        moments = (
+            realised.var(0, where=used[:, None]),
+            jnp.mean(residuals**2, 0, where=used[:, None]),
         )
-        residuals = realised - expected
-        products = safe_divide(same, same.sum(1, keepdims=True)) * (residuals.T @ residuals)
-        variances = jnp.maximum(realised.var(1, where=used), jnp.mean(residuals**2, 1, where=used))
-        spread = variances.sum() + LEAST_SPREAD
-        return jnp.stack([products.sum(), 2 * jnp.sum(products**2), same.max(1).sum() * spread])
+        spread = jnp.sum(others[:, 0] > 0) * (jnp.maximum(*moments).sum() + LEAST_SPREAD)
+        return jnp.stack([products.sum(), 2 * jnp.sum(products**2), spread])
 
     shared, variance, spread = jax.lax.map(one, jnp.arange(model.horizon)).sum(0)
     error = safe_sqrt(safe_divide(shared, spread))

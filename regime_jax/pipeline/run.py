@@ -26,7 +26,7 @@ from regime_jax.pipeline.rounds import round_keys
 from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.pipeline.trials import Estimate, score
-from regime_jax.planning.exact import normalised_gap, regrets, value
+from regime_jax.planning.exact import evaluate, normalised_gap, value
 from regime_jax.worlds.rewards import RewardLog, checked_reward
 
 
@@ -46,7 +46,7 @@ class Result:
         episodes_used: every episode that the learner ran, for exploration and for comparisons.
         rounds: the labelling rounds.
         converged: the reward fit converged.
-        separated: some feature decides every comparison that it appears in.
+        separated: some combination of features decides every comparison that it bears on.
         rank: the rank of the comparisons.
         model_error: where the model is an approximation, the share of its promised gain that the
             policy did not deliver. On a table, the systematic error of its predicted features.
@@ -194,9 +194,8 @@ def label_stage(
 def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) -> Result:
     """Fit, plan, and score the policy under the true reward."""
     outcome = conclude(fold_in(key, 3), task.mdp, state, fitting)
-    world, theta, policy = task.mdp, task.theta, outcome.policy
-    uniform, achieved = score(fold_in(key, 2), world, theta, policy)
-    result = _result(outcome, state, *_optimum(task, policy, uniform, achieved), uniform, achieved)
+    world, theta = task.mdp, task.theta
+    result = _result(outcome, state, *_scored(fold_in(key, 2), task, outcome.policy))
     if not fitting.feedback.rewarded:
         missed = nonlinearity(*jax.lax.stop_gradient((finite_form(world), theta)))
         result = dataclasses.replace(
@@ -211,21 +210,24 @@ def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) 
 _COMPILED = kernel("budgets", "traced")(_labelled_states), kernel()(finish_stage)
 
 
-def _optimum(task: Task, policy: Policy, uniform: Estimate, achieved: Estimate) -> tuple[Any, Any]:
-    """V* and the gap. Either is NaN if it is not known."""
+def _scored(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Any, Any, Estimate, Estimate]:
+    """V*, the gap, and the returns of random actions and of the policy. The first two may be NaN."""
     truth = None if callable(task.theta) else task.mdp.exact
+    if truth is not None and hasattr(policy, "table"):
+        values, regrets = evaluate(truth, task.theta, policy)
+        best, gap = values[0], normalised_gap(*regrets[1:])
+        achieved, uniform = (Estimate(mean, jnp.zeros((), float)) for mean in values[1:])
+    else:
+        uniform, achieved = score(key, task.mdp, task.theta, policy)
+        best = np.nan if truth is None else value(truth, task.theta, truth.plan(task.theta))
+        gap = np.nan if truth is None else normalised_gap(best - achieved.mean, best - uniform.mean)
     if task.optimal_value is not None:
         best = jnp.asarray(task.optimal_value)
         # A supplied optimum that real episodes clearly beat is not the optimum.
         least = achieved.mean - 4 * achieved.error - (best - uniform.mean) / 10
         gap = normalised_gap(best - achieved.mean, best - uniform.mean)
-        return best, jnp.where(jnp.maximum(uniform.mean, least) > best, jnp.nan, gap)
-    if truth is None:
-        return np.nan, np.nan
-    best = value(truth, task.theta, truth.plan(task.theta))
-    if hasattr(policy, "table"):
-        return best, normalised_gap(*regrets(truth, task.theta, policy))
-    return best, normalised_gap(best - achieved.mean, best - uniform.mean)
+        gap = jnp.where(jnp.maximum(uniform.mean, least) > best, jnp.nan, gap)
+    return best, gap, uniform, achieved
 
 
 @kernel()
@@ -246,7 +248,7 @@ def _result(
         episodes_used=outcome.dynamics.episodes,
         rounds=state.rounds,
         converged=outcome.fit.converged.all(),
-        separated=outcome.fit.separated.any(),
+        separated=outcome.fit.separable.any(),
         rank=outcome.fit.rank.sum(),
         model_error=outcome.model_error,
         model_suspect=outcome.model_suspect | ~(sound_model & jnp.isfinite(uniform.mean)),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -9,6 +10,7 @@ from regime_jax._core import checks
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.tracing import kernel, public
 from regime_jax.interfaces import Model, Policy, World
+from regime_jax.mdp.dynamics import at, average
 from regime_jax.mdp.finite import MDP, checked_model, finite_form
 from regime_jax.mdp.passes import advantages, forward_pass
 from regime_jax.mdp.policies import checked_policy, uniform_policy
@@ -77,21 +79,26 @@ def gap(model: Model | World, theta: Float[ArrayLike, "*H d"], policy: Policy) -
     """(V* − V^π) / (V* − V^uniform): 0 is optimal, and 1 is no better than random actions."""
     model = finite_form(model)
     theta = checks.theta(theta, model.horizon, model.dimension)
-    return normalised_gap(*regrets(model, theta, checked_policy(model, policy)))
+    return normalised_gap(*evaluate(model, theta, checked_policy(model, policy))[1][1:])
 
 
 @kernel()
-def regrets(model: MDP, theta: Float[Array, "*H d"], policy: Any) -> tuple[Array, Array]:
-    """V* − V^π and V* − V^uniform, as sums of advantages, which a constant cannot round."""
-    table = advantages(model, theta)[0]
+def evaluate(
+    model: MDP, theta: Float[Array, "*H d"], policy: Any
+) -> tuple[Float[Array, "3"], Float[Array, "3"]]:
+    """The values and the regrets of the optimal policy, of this one, and of random actions.
 
-    def regret(policy: Any) -> Float[Array, ""]:
-        losses = forward_pass(
-            model, policy.table(model), lambda step, seen: jnp.sum(seen * table[step])
-        )
-        return -losses.sum()
+    A regret is a sum of advantages, which a constant in the reward cannot round.
+    """
+    table, optimal = advantages(model, theta)
 
-    return regret(policy), regret(uniform_policy(model))
+    def measure(step: Array, occupancy: Array) -> tuple[Array, Array]:
+        return average(at(model.feature_table, step), occupancy), jnp.sum(occupancy * table[step])
+
+    policies = jnp.stack([optimal, policy.table(model), uniform_policy(model).table(model)])
+    features, losses = jax.vmap(lambda policy: forward_pass(model, policy, measure))(policies)
+    features += 0 if model.offset is None else model.offset
+    return jnp.sum(features * theta, (1, 2)), -losses.sum(1)
 
 
 def normalised_gap(regret: Array, spread: Array) -> Float[Array, ""]:

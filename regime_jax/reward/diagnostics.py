@@ -35,6 +35,7 @@ class Diagnosis(NamedTuple):
     rank: Int[Array, ""]
     unidentified: Bool[Array, "D"]
     separated: Bool[Array, "D"]
+    separable: Bool[Array, ""]
 
 
 @kernel()
@@ -48,21 +49,29 @@ def diagnose(
     moments = gram(rows, used)
     whitening = inverse_root(moments, jnp.zeros_like(objective.ridge))
 
-    def involvement() -> Float[Array, "2 D"]:
+    def missed() -> tuple[Float[Array, "2"], Float[Array, "2 D"]]:
+        """For both sets of rows, the dimensions that they miss, and each feature's part in those."""
         sizes = jnp.sqrt(jnp.diagonal(moments))
         sizes = jnp.where(sizes > 0, sizes, 1)
-        bases = jax.lax.map(
-            lambda some: unseen_basis(rows, some, sizes), jnp.stack([used, overlapping])
-        )
-        return jnp.sum(bases**2, -1)
+
+        def one(some: Float[Array, "N"]) -> tuple[Array, Array]:
+            def computed() -> tuple[Array, Array]:
+                whitened, axes = _whitened(rows, some, sizes)
+                return _nullity(whitened), jnp.sum(_null_space(whitened, axes) ** 2, 1)
+
+            return when(some.any(), computed, (len(sizes) + 0 * sizes[0], jnp.ones_like(sizes)))
+
+        return jax.lax.map(one, jnp.stack([used, overlapping]))
 
     doubtful = collinear(whitening, jnp.diagonal(moments)) | jnp.any(overlapping != used)
-    unseen, unbounded = when(doubtful, involvement, jnp.zeros((2, rows.shape[1]), rows.dtype))
-    rank = rows.shape[1] - jnp.round(jnp.sum(unseen)).astype(jnp.int32)
+    none = jnp.zeros((2, rows.shape[1]), rows.dtype)
+    # Only the flags need an eigendecomposition, so a run, which reads none, compiles none.
+    nullities, (unseen, unbounded) = when(doubtful, missed, (none[:, 0], none))
     # Leaving out the certain rows frees the separated directions. The doubling keeps one unbeaten
     # team from implicating the rest of a league, whose common level was free already.
     separated = unbounded > jnp.minimum(2 * unseen, (1 + unseen) / 2) + INVOLVED
-    return Diagnosis(rank, unseen > INVOLVED, separated)
+    rank = rows.shape[1] - nullities[0].astype(jnp.int32)
+    return Diagnosis(rank, unseen > INVOLVED, separated, nullities[1] > nullities[0])
 
 
 def balanced(objective: Objective) -> Objective:
@@ -89,20 +98,35 @@ def collinear(factor: Float[Array, "D D"], diagonal: Float[Array, "D"]) -> Bool[
     return jnp.any((jnp.sum(factor**2, 1) * diagonal > COLLINEAR) | (diagonal == 0))
 
 
-def unseen_basis(
+def _whitened(
     rows: Float[Array, "N D"], used: Float[Array, "N"], sizes: Float[Array, "D"]
-) -> Float[Array, "D D"]:
-    """An orthonormal basis, padded with zero columns, of the directions that the used rows miss.
+) -> tuple[Float[Array, "D D"], Float[Array, "D D"]]:
+    """The used rows' moments along axes that whiten them, and those axes in units of the `sizes`.
 
-    It is in coordinates in which each feature has its size. Whitening first doubles the digits, so
-    float32 can tell correlated features from equal ones.
+    Whitening doubles the digits, so float32 can tell correlated features from equal ones.
     """
     whitening = inverse_root(gram(rows, used), jnp.zeros_like(sizes))
-    return _null_space(gram(rows @ whitening, used), whitening * sizes[:, None])
+    return gram(rows @ whitening, used), whitening * sizes[:, None]
+
+
+def _nullity(moments: Float[Array, "D D"]) -> Float[Array, ""]:
+    """The number of eigenvalues below `UNSEEN`, from one Cholesky factorisation."""
+    factor = inverse_root(moments, jnp.full(len(moments), UNSEEN, moments.dtype))
+    # Its eigenvalues are above a half for those. Each step takes them further towards 1 or 0.
+    projector = jax.lax.while_loop(
+        lambda state: (jnp.trace(state[0]) - jnp.sum(state[0] ** 2) > 0.2) & (state[1] < 20),
+        lambda state: (
+            state[0] @ state[0] @ (3 * jnp.eye(len(moments)) - 2 * state[0]),
+            state[1] + 1,
+        ),
+        (UNSEEN * factor @ factor.T, 0),
+    )[0]
+    return jnp.round(jnp.trace(projector))
 
 
 @one_at_a_time
 def _null_space(moments: Float[Array, "D D"], axes: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """An orthonormal basis, padded with zero columns, of the directions that the rows miss."""
     values, directions = jnp.linalg.eigh(moments)
     return jnp.linalg.qr(axes @ directions)[0] * (values < UNSEEN)
 
@@ -120,6 +144,6 @@ def free_directions(objective: Objective, factor: Float[Array, "D D"]) -> Float[
             objective.differences * jnp.minimum(EXTREME * jnp.exp(-objective.log_sizes), 1)[:, None]
         )
         used = (objective.weights > 0).astype(rows.dtype)
-        return unseen_basis(rows, used, jnp.ones_like(diagonal))
+        return _null_space(*_whitened(rows, used, jnp.ones_like(diagonal)))
 
     return when(lost & collinear(factor, diagonal), basis, jnp.zeros_like(factor))

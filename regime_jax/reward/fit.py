@@ -39,6 +39,7 @@ class Fit:
         covariance: the Laplace posterior's, with the doubt about θ's size if the ridge is chosen.
             It takes no account of the radius.
         intervals: 95% ones. A separated weight's has no end away from 0.
+        separable: the likelihood rises for ever in some direction. It costs less than `separated`.
     """
 
     theta: Float[Array, "*shape"]
@@ -50,6 +51,7 @@ class Fit:
     ridge: Float[Array, "*shape"]
     covariance: Float[Array, "D D"]
     intervals: Float[Array, "*shape 2"] | None = None
+    separable: Bool[Array, ""] | None = None
 
 
 class Mode(NamedTuple):
@@ -151,13 +153,15 @@ def fitted(
     variances += safe_divide(jnp.diagonal(unseen), unit**2)
     unbounded = diagnosis.unidentified & (found.ridge == 0)
     local, errors = (
-        jnp.where(unbounded, jnp.inf, unit * safe_sqrt(variances + more))
+        unit * safe_sqrt(variances + more)
         for more in (0, found.size_variance * (theta / unit) ** 2)
     )
+    # An error of 0 is an underflow, of a feature too small for its square to be held.
+    differs = jnp.any((data.differences != 0) & (data.weights[:, None] > 0), 0)
+    sound = jnp.isfinite(theta) & ((errors > 0) | ~differs)
+    local, errors = jnp.where(unbounded, jnp.inf, jnp.stack([local, errors]))
     covariance = found.factor @ found.factor.T + found.size_variance * jnp.outer(theta, theta)
     intervals = uncertainty.intervals(theta, local, errors, diagnosis.separated)
-    # An error of 0 is an underflow, of a feature too small for its square to be held.
-    sound = jnp.isfinite(theta) & ((errors > 0) | diagnosis.unidentified)
     return Fit(
         theta=theta.reshape(shape),
         standard_errors=errors.reshape(shape),
@@ -168,6 +172,7 @@ def fitted(
         ridge=found.ridge.reshape(shape),
         covariance=covariance + unseen,
         intervals=intervals.reshape(*shape, 2),
+        separable=diagnosis.separable,
     )
 
 
