@@ -26,11 +26,11 @@ from regime_jax.mdp.passes import table_size
 MAX_PAIRS = 1_000_000
 # A start alternates this many times, once in each search, and is then drawn afresh.
 PASSES = 3
-# The pairs of this many searches are candidates.
-KEPT_SEARCHES = 4
+# The policies of this many pairs, the latest that were found, are candidates.
+KEPT = 64
 # Up to this many numbers in a plan, plans cost next to nothing.
 TINY_TABLE = 128
-STARTS, WIDE, GROWTH, EVERY = 16, 64, 2.0, 96
+STARTS, WIDE, GROWTH, EVERY = 16, 48, 2.0, 170
 
 
 class Selection(NamedTuple):
@@ -102,11 +102,11 @@ def search_plan(pairs: int, weights: int, tiny: bool) -> tuple[int, np.ndarray]:
         while times[-1] < pairs:
             times.append(times[-1] + 1 + times[-1] // 32)
         return 64, np.repeat(np.minimum(times, pairs), PASSES)[: 1 - PASSES]
-    starts, times = min(max(STARTS, weights // 4), WIDE), [0]
+    starts, times = min(STARTS * (1 + weights // 24), WIDE), [0]
     while times[-1] < pairs:
         step = min(weights, EVERY) if times[-1] < weights else int(times[-1] * GROWTH)
         times.append(times[-1] + step)
-    return starts, np.minimum([0, *times], pairs)
+    return starts, np.minimum([0] * (weights <= 64) + times, pairs)
 
 
 @kernel("pairs", "per_step")
@@ -125,33 +125,52 @@ def _select(
     starts, times = search_plan(pairs, size, tiny)
 
     def search(carry: tuple, inputs: tuple) -> tuple[tuple, tuple[Array, Array]]:
-        (information, candidates, chosen), (number, begin, end) = carry, inputs
+        (information, kept, chosen), (number, begin, end) = carry, inputs
         factor = inverse_root(information, jnp.ones(size))
         noise = jax.random.normal(philox(fold_in(key, number)), (starts, size), jnp.float32)
-        last = candidates[:starts] @ factor
+        last = (kept[1 : 2 * starts : 2] - kept[: 2 * starts : 2]) @ factor
         fresh = ((number + jnp.arange(starts)) % PASSES == 0) | ~last.any(1)
         directions = jnp.where(fresh[:, None], noise, last) @ factor.T
         directions = root * safe_divide(directions, safe_norm(directions)[:, None])
-        rewards = jnp.concatenate([-directions, directions]).reshape(-1, *shape)
+        rewards = jnp.stack([-directions, directions], 1).reshape(-1, *shape)
         features = model.optimal_features(rewards)
-        found = root * (features[starts:] - features[:starts]).reshape(starts, size)
-        candidates = jnp.concatenate([found, candidates[:-starts]])
+        found = root * features.reshape(-1, size)
+        earlier = jnp.where(number > 0, kept, jnp.resize(found, kept.shape))
+        kept = jnp.concatenate([found, earlier])[: len(kept)]
+        points = kept - kept.mean(0)
+        whitened = points @ factor
 
         def pick(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            whitened, counts, chosen = state
-            best = first_best(jnp.sum(whitened**2, 1))
-            mark = (jnp.arange(len(whitened)) == best).astype(whitened.dtype)
-            place = 2 * starts * (number - best // starts) + best % starts
-            return rank_one_update(whitened, mark)[0], counts + mark, chosen.at[index].set(place)
+            products, gain, chosen = state
+            # The last pair's update waits until now: fused with its lookups it is ten times slower.
+            products -= jnp.outer(gain, gain)
+            pair = _far_pair(products, index)
+            along = products[pair[1]] - products[pair[0]]
+            square = jnp.maximum(along[pair[1]] - along[pair[0]], 0)
+            return products, along * jax.lax.rsqrt(1 + square), chosen.at[index].set(pair)
 
-        state = candidates @ factor, jnp.zeros(len(candidates)), chosen
-        _, counts, chosen = jax.lax.fori_loop(begin, end, pick, state)
-        information += (counts * candidates.T) @ candidates
-        return (information, candidates, chosen), (rewards, features)
+        state = whitened @ whitened.T, jnp.zeros(len(kept)), chosen
+        chosen = jax.lax.fori_loop(begin, end, pick, state)[2]
+        now = (begin <= jnp.arange(pairs)) & (jnp.arange(pairs) < end)
+        met = jnp.zeros((len(kept),) * 2, int).at[*chosen.T].add(now, mode="drop")
+        # Σxxᵀ over the chosen differences, by the Laplacian of the graph of pairs.
+        laplacian = jnp.diag(met.sum(0) + met.sum(1)) - met - met.T
+        information += points.T @ (laplacian @ points)
+        age, place = jnp.divmod(chosen, 2 * starts)
+        chosen = jnp.where(now[:, None], 2 * starts * jnp.maximum(number - age, 0) + place, chosen)
+        return (information, kept, chosen), (rewards, features)
 
     # Differences are in units in which the ridge is 1.
     rows = jnp.zeros((0, size)) if earlier is None else root * earlier.reshape(len(earlier), size)
-    start = rows.T @ rows, jnp.zeros((KEPT_SEARCHES * starts, size)), jnp.zeros(pairs, int)
+    start = rows.T @ rows, jnp.zeros((2 * max(KEPT, starts), size)), jnp.zeros((pairs, 2), int)
     inputs = jnp.arange(len(times) - 1), times[:-1], times[1:]
     (*_, chosen), found = jax.lax.scan(search, start, inputs)
-    return Selection(*merged(found), chosen[:, None] + jnp.array([0, starts]))
+    return Selection(*merged(found), chosen)
+
+
+def _far_pair(products: Float[Array, "P P"], turn: Array) -> Int[Array, "2"]:
+    """One end of the longest pair that a search found, and the point farthest from it."""
+    squares, evens = jnp.diagonal(products), np.arange(0, len(products), 2)
+    lengths = squares[::2] + squares[1::2] - 2 * products[evens, evens + 1]
+    first = 2 * first_best(lengths) + turn % 2
+    return jnp.stack([first, first_best(squares + squares[first] - 2 * products[first])])

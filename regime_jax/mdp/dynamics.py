@@ -62,6 +62,10 @@ def linear_scores(
 def scores_by_step(
     weights: Float[Array, "T d *B"], table: Float[Array, "T d A S"]
 ) -> Float[Array, "T A S *B"]:
+    if weights.ndim == 3:
+        # One product for all the steps would have to be transposed.
+        steps = jnp.arange(max(len(weights), len(table)))
+        return jax.lax.map(lambda step: combine(at(weights, step), at(table, step)), steps)
     if len(table) == 1:
         return jax.vmap(combine, (0, None))(weights, table[0])
     return jax.vmap(combine)(jnp.broadcast_to(weights, (len(table), *weights.shape[1:])), table)

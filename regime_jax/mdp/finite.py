@@ -101,7 +101,7 @@ class MDP(Traced):
     @property
     def batch(self) -> int:
         table = table_size(self)
-        return 1 if table * LANES > MAX_BATCH else max(LANES, CHUNK_ELEMENTS // table)
+        return 1 if table * LANES > MAX_BATCH else LANES * max(1, CHUNK_ELEMENTS // table // LANES)
 
     @property
     def linear(self) -> bool:
