@@ -35,9 +35,14 @@ def inverse_root(information: Float[Array, "D D"], ridge: Float[Array, "D"]) -> 
 
     first = (information, jnp.asarray(FIRST_JITTER, ridge.dtype), jnp.array(True))
     lower = jax.lax.while_loop(lambda state: state[2], attempt, first)[0]
-    if len(ridge) > LARGEST_SUBSTITUTION:
-        return triangular_inverse(lower).T
-    return jax.lax.platform_dependent(lower, cpu=substitution, default=triangular_inverse).T
+    return lower_inverse(lower).T
+
+
+def lower_inverse(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:
+    """Invert a lower triangular matrix."""
+    if len(lower) > LARGEST_SUBSTITUTION:
+        return triangular_inverse(lower)
+    return jax.lax.platform_dependent(lower, cpu=substitution, default=triangular_inverse)
 
 
 def triangular_inverse(lower: Float[Array, "D D"]) -> Float[Array, "D D"]:

@@ -3,8 +3,11 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from regime_jax._core.factor import inverse_root, lower_inverse
 
 # On CPU this many terms fuse with what is around them, and beat a reduction many times over.
 UNROLLED = 8
@@ -40,18 +43,34 @@ def within_radius(vectors: Float[Array, "*batch d"], radius: Array) -> Float[Arr
     return vectors * jnp.where(outside, radius, 1) / jnp.where(outside, norms, 1)
 
 
+def low_rank_update(
+    factor: Float[Array, "m d"], whitened: Float[Array, "n d"]
+) -> tuple[Float[Array, "m d"], Float[Array, "n n"]]:
+    """Woodbury's update for Λ + XᵀX, on the factor W of Λ⁻¹ = WWᵀ. `whitened` is XW.
+
+    For one row it is Sherman–Morrison. An explicit float32 inverse drifts by several percent when
+    the rows lie in a subspace; its square root does not. Returns the new factor,
+    and the U for which UUᵀ = (I + XΛ⁻¹Xᵀ)⁻¹.
+    """
+    products, identity = whitened @ whitened.T, jnp.eye(len(whitened), dtype=factor.dtype)
+    if len(whitened) == 1:
+        root = jax.lax.rsqrt(1 + products)
+        mixing = root**2 / (1 + root)
+    else:
+        root = inverse_root(products, jnp.diagonal(identity))
+        mixing = root @ lower_inverse(identity + root.T) @ root.T
+    return factor - (factor @ whitened.T) @ (mixing @ whitened), root
+
+
 def rank_one_update(
     factor: Float[Array, "*batch d d"], vector: Float[Array, "*batch d"]
 ) -> tuple[Float[Array, "*batch d d"], Float[Array, "*batch d"]]:
-    """Sherman–Morrison for Λ + xxᵀ, on the factor W of Λ⁻¹ = WWᵀ.
-
-    An explicit float32 inverse drifts by several percent when the vectors lie in a subspace; its
-    square root does not. Returns the new factor, and the g for which Λ⁻¹ falls by ggᵀ.
-    """
-    whitened = jnp.vecmat(vector, factor)
-    root = jnp.sqrt(1 + jnp.sum(whitened**2, -1, keepdims=True))
-    gain = jnp.matvec(factor, whitened) / root
-    return factor - (gain / (1 + root))[..., :, None] * whitened[..., None, :], gain
+    """`low_rank_update` for Λ + xxᵀ. Returns the new factor, and the g by whose ggᵀ Λ⁻¹ falls."""
+    if vector.ndim > 1:
+        return jax.vmap(rank_one_update)(factor, vector)
+    whitened = (vector @ factor)[None]
+    updated, root = low_rank_update(factor, whitened)
+    return updated, (factor @ whitened.T)[:, 0] * root[0, 0]
 
 
 def quadratic_form(

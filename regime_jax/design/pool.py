@@ -65,7 +65,7 @@ def pick_pairs(
     checks.shape("asked", asked, {"[n, 2]": (None, 2)})
     if (differences is None) != (labels is None):
         raise ValueError("differences and labels must be given together")
-    units = value_units(features)
+    units = value_units(features) if posterior is None or targets is features else None
     if posterior is None:
         posterior = _belief(features.shape[1:], units, differences, labels)
     elif labels is not None:
@@ -108,7 +108,7 @@ def _belief(
 
 
 @kernel()
-def stakes_of(targets: Float[Array, "K *H d"], posterior: Posterior) -> Float[Array, "D D"]:
+def stakes_of(targets: Float[Array, "K *H d"], posterior: Posterior) -> Float[Array, "D R"]:
     """R, such that an error e in the whitened θ loses value in proportion to ‖eᵀR‖².
 
     The loss is eᵀHe/2, where H is the rate at which the best option's features move with θ. The
@@ -117,13 +117,20 @@ def stakes_of(targets: Float[Array, "K *H d"], posterior: Posterior) -> Float[Ar
     whitened = jax.lax.stop_gradient(
         jax.lax.collapse(targets - targets.mean(0), 1) @ posterior.factor
     )
-    return _fourth_root(whitened.T @ whitened)
+    count, size = whitened.shape
+    if count >= size:
+        values, vectors = _eigen(whitened.T @ whitened)
+        return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
+    # Fewer targets than weights span few directions, which the smaller product gives as well.
+    values, vectors = _eigen(whitened @ whitened.T)
+    sizes = jnp.maximum(values, count * jnp.finfo(values.dtype).eps * values.max())
+    scaled = safe_divide(whitened.T @ vectors, sizes**0.25 * values.max() ** 0.25)
+    return scaled + FLOOR**0.25 * jnp.eye(size, count)
 
 
 @one_at_a_time
-def _fourth_root(covariance: Float[Array, "D D"]) -> Float[Array, "D D"]:
-    values, vectors = jnp.linalg.eigh(covariance)
-    return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
+def _eigen(covariance: Float[Array, "D D"]) -> tuple[Float[Array, "D"], Float[Array, "D D"]]:
+    return tuple(jnp.linalg.eigh(covariance))
 
 
 def target_gain(outlook: Outlook) -> Float[Array, "*pairs"]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
 from regime_jax._core.keys import fold_in, philox
-from regime_jax._core.linalg import first_best, rank_one_update, safe_divide, safe_norm
+from regime_jax._core.linalg import first_best, safe_divide, safe_norm
 from regime_jax._core.tracing import kernel, merged, public
 from regime_jax.interfaces import Design, Knowledge, Matches, Model, OptimalFor, World
 from regime_jax.mdp.finite import checked_model

@@ -19,7 +19,7 @@ FEWEST_EPISODES = 1024
 MOST_EPISODES = 8192
 
 
-def policy_stakes(key: PRNGKeyArray, knowledge: Knowledge) -> Float[Array, "D D"]:
+def policy_stakes(key: PRNGKeyArray, knowledge: Knowledge) -> Float[Array, "D R"]:
     """The stakes of choosing among the optimal policies of posterior samples."""
     model, posterior = knowledge.model, knowledge.posterior
     rewards = posterior.sample(key, model.batch if model.costly else PLAUSIBLE)
@@ -30,14 +30,14 @@ def targeted_pool(
     key: PRNGKeyArray,
     knowledge: Knowledge,
     pairs: int,
-    stakes: Float[Array, "D D"],
-    spread: Float[Array, "D D"],
+    stakes: Float[Array, "D R"],
+    spread: Float[Array, "D k"],
 ) -> Pool:
     """Run the optimal policies of rewards `spread @ normal`, and pick pairs for the stakes."""
     for_rewards, for_pairs = split(key)
     episodes = min(max(EPISODES_PER_PAIR * pairs, FEWEST_EPISODES), MOST_EPISODES)
     policies, runs = (knowledge.pool, 1) if knowledge.pool else (episodes // RUNS, RUNS)
-    rewards = jax.random.normal(philox(for_rewards), (policies, len(spread))) @ spread.T
+    rewards = jax.random.normal(philox(for_rewards), (policies, spread.shape[1])) @ spread.T
     pick = functools.partial(
         greedy_pairs,
         for_pairs,

@@ -101,7 +101,9 @@ class MDP(Traced):
     @property
     def batch(self) -> int:
         table = table_size(self)
-        return 1 if table * LANES > MAX_BATCH else LANES * max(1, CHUNK_ELEMENTS // table // LANES)
+        if table * LANES > MAX_BATCH:
+            return 1
+        return 1 << max(LANES, CHUNK_ELEMENTS // table).bit_length() - 1
 
     @property
     def linear(self) -> bool:
