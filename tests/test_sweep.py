@@ -208,7 +208,7 @@ def test_less_memory_means_fewer_seeds_in_a_chunk_and_the_same_rows(tmp_path, ro
     tight = rj.sweep(SPEC, tmp_path, grid=grid, memory=1e-4, progress=False)
     pd.testing.assert_frame_equal(tight, rows.merge(pd.DataFrame(grid)), check_exact=True)
     (launch,) = json.loads((tmp_path / "sweep.json").read_text())["launches"]
-    assert launch["devices"][0]["chunk_seeds"] < 6
+    assert launch["devices"][0]["widths"][0] < 6
 
 
 def bandit(key, stay=1.0):

@@ -1,20 +1,20 @@
-"""This process's devices, and how one stage is spread over a batch of seeds on them."""
+"""This process's devices, and how one stage is spread over a batch of lanes on them."""
 
 import dataclasses
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
-from regime_jax._core.tracing import take
+from regime_jax._core.tracing import leading, take
 
 # Left free for the compiler, for fragmentation and for everything else on the machine.
 MEMORY_SHARE = 0.8
@@ -23,10 +23,10 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A batch is split over `devices`, each of which vectorises its seeds or loops over them.
+    """A batch is split over `devices`, each of which vectorises its lanes or loops over them.
 
     A CPU loops. That is as fast as `vmap`, compiles sooner, can stop at any count, and makes every
-    row the same to the last bit however the seeds are cut into chunks.
+    row the same to the last bit however the runs are cut into chunks.
     """
 
     devices: tuple[Any, ...]
@@ -34,7 +34,7 @@ class Layout:
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices), ("seeds",))
+        return Mesh(np.array(self.devices), ("lanes",))
 
     def sharding(self, *axes: str) -> Sharding:
         if len(self.devices) == 1:
@@ -88,32 +88,53 @@ def _host_memory() -> int:
     return available if limit == "max" else min(available, int(limit))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+class Lanes(NamedTuple):
+    """What differs between the lanes of a call.
+
+    Attributes:
+        leaves: of the settings, with None in the place of a shared one.
+        slots: for each stage above, which of its outputs on the same device the lane reads.
+    """
+
+    seeds: Int[ArrayLike, "devices*width"]
+    leaves: list[Shaped[ArrayLike, "devices*width ..."] | None]
+    slots: tuple[Int[ArrayLike, "devices*width"], ...]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def batched(
     stage: Callable[..., Any],
+    structure: Any,
     layout: Layout,
-    seeds: Int[Array, "devices*width"],
+    lanes: Lanes,
     counts: Int[Array, "devices"],
-    settings: Any,
+    shared: list[Array | None],
     above: tuple[Any, ...],
 ) -> Any:
-    """A stage's outputs for a batch, in which each device has `counts` seeds and then padding."""
+    """A stage's outputs for a batch, in which each device has `counts` lanes and then padding.
 
-    def on_device(seeds: Array, counts: Array, settings: Any, above: tuple[Any, ...]) -> Any:
-        one = jax.jit(lambda seed, above: stage(seed, settings, *above))
+    `structure` is that of the settings, whose leaves come from the lane or from `shared`.
+    """
+
+    def on_device(lanes: Lanes, counts: Array, shared: list[Any], above: tuple[Any, ...]) -> Any:
+        @jax.jit
+        def one(lane: Lanes) -> Any:
+            leaves = [y if x is None else x for x, y in zip(lane.leaves, shared, strict=True)]
+            return stage(lane.seeds, structure.unflatten(leaves), *map(take, above, lane.slots))
+
         if layout.vectorised:
-            return jax.vmap(one)(seeds, above)
+            return jax.vmap(one)(lanes)
 
         def fill(index: Array, outputs: Any) -> Any:
-            output = one(*take((seeds, above), index))
+            output = one(take(lanes, index))
             return jax.tree.map(lambda rows, row: rows.at[index].set(row), outputs, output)
 
-        shapes = jax.eval_shape(one, *take((seeds, above), 0))
-        blank = jax.tree.map(lambda leaf: jnp.zeros((len(seeds), *leaf.shape), leaf.dtype), shapes)
+        shapes, width = jax.eval_shape(one, take(lanes, 0)), leading(lanes)
+        blank = jax.tree.map(lambda leaf: jnp.zeros((width, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, counts[0], fill, blank)
 
     if len(layout.devices) > 1:
-        split, whole = PartitionSpec("seeds"), PartitionSpec()
+        split, whole = PartitionSpec("lanes"), PartitionSpec()
         on_device = jax.shard_map(
             on_device,
             mesh=layout.mesh,
@@ -123,4 +144,4 @@ def batched(
         )
     # As `kernel` does, for the parts of a user's task or method that are outside one.
     with jax.default_matmul_precision("highest"):
-        return on_device(seeds, counts, settings, above)
+        return on_device(lanes, counts, shared, above)

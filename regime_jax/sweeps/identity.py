@@ -22,7 +22,6 @@ from regime_jax.sweeps.fingerprint import fingerprints, joined
 from regime_jax.sweeps.programs import Engine
 from regime_jax.sweeps.settings import ENV, Setting, is_own
 from regime_jax.sweeps.spec import Spec
-from regime_jax.sweeps.steps import Step
 
 LIBRARIES = ("regime-jax", "jax", "jaxlib", "optax", "numpy", "pandas", "pyarrow")
 # No jaxpr shows what these do: they compile it, and turn its outputs into rows.
@@ -137,8 +136,8 @@ def cell_prints(engine: Engine, cells: Sequence[Cell], probe: bool = True) -> Pr
     found: dict[int, list[dict[str, str]]] = {cell.index: [] for cell in cells}
     code = {program: fingerprints({"": program.code}) for program in engine.programs.values()}
     for tree in engine.trees:
-        for step in () if tree in engine.in_python else _steps(tree):
-            read = dict(code[engine.bound[step][0]])
+        for step in () if tree in engine.in_python else tree.walk():
+            read = dict(code[engine.bound[step]])
             leaves = fingerprints({"": jax.tree.leaves(step.settings)})[""]
             read[STAGES[step.stage.__name__]] = joined(read.pop(""), leaves)
             for index in step.cells:
@@ -157,12 +156,6 @@ def cell_prints(engine: Engine, cells: Sequence[Cell], probe: bool = True) -> Pr
             for name, digest in read.items():
                 prints[name][at] = joined(prints[name][at], digest)
     return dict(prints)
-
-
-def _steps(step: Step) -> Iterator[Step]:
-    yield step
-    for later in step.below:
-        yield from _steps(later)
 
 
 def _python_task(cell: Cell, probe: bool) -> dict[str, str]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -87,18 +86,12 @@ def launch(spec: Spec, path: Path, machine: Machine, progress: bool) -> pd.DataF
 
 
 def _fill(engine: Engine, cells: list[Cell], prints: Prints, folder: Folder, meter: Meter) -> None:
-    """Run what is missing. The processes take turns at the seeds, and send their rows to one."""
-    index, processes, done = jax.process_index(), jax.process_count(), engine.done
-    assert done is not None
-    work = {
-        tree: np.flatnonzero(~done[tree.cells].all(0))[(index + number) % processes :: processes]
-        for number, tree in enumerate(engine.trees)
-    }
+    """Run what is missing. The processes share it out, and send their rows to one."""
 
     def get_ready() -> dict[str, Any]:
         meter.compiling(len(engine.programs))
         engine.compile()
-        return engine.machine.summary() | {"chunk_seeds": engine.width, "workers": engine.workers}
+        return engine.machine.summary() | {"widths": engine.widths, "workers": engine.workers}
 
     def note_state() -> None:
         if is_leader() and engine.spec.own:
@@ -108,7 +101,7 @@ def _fill(engine: Engine, cells: list[Cell], prints: Prints, folder: Folder, met
     meter.running()
     with contextlib.ExitStack() as stack:
         stack.callback(note_state)
-        workers, ended = stack.enter_context(Workers(engine, work)), False
+        workers, ended = stack.enter_context(Workers(engine)), False
         while not ended:
             reports = together(lambda: workers.collect(np.clip(meter.elapsed / 100, *WAIT_SECONDS)))
             ended = all(last for _, last in reports)
@@ -117,6 +110,5 @@ def _fill(engine: Engine, cells: list[Cell], prints: Prints, folder: Folder, met
                     # Before the first rows too, since a killed process records nothing.
                     together(note_state)
                 rows = pa.concat_tables(tables, promote_options="default")
-                rows = rows.filter(~done[rows["cell"].to_numpy(), rows["seed"].to_numpy()])
                 from_leader(folder.add, rows)
                 meter.advance(len(rows), int(rows["failed"].to_numpy().sum()))

@@ -6,8 +6,8 @@ step is given only the settings that it reads, so steps that differ in no size s
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ from regime_jax.sweeps.cells import Cell, Recipe, draw_task, seed_keys
 
 # A larger tree is cut, so that a wide grid with few seeds still has work for every core.
 TREE_CELLS = 64
+
+T = TypeVar("T")
 
 
 @record
@@ -46,11 +48,22 @@ class Step:
     below: list["Step"]
     traced: bool = True
 
+    @property
+    def depth(self) -> int:
+        """How many steps are above it."""
+        return STAGES.index(self.stage)
+
+    def walk(self) -> Iterator["Step"]:
+        """This step and all those below it."""
+        yield self
+        for later in self.below:
+            yield from later.walk()
+
 
 def plant(cells: Iterable[Cell]) -> list[Step]:
     trees = []
-    for explored in _grouped(cells, lambda cell: (cell.task, _key(cell.config.stage(Exploring)))):
-        ordered = [cell for group in _grouped(explored, _labelling_key) for cell in group]
+    for explored in grouped(cells, lambda cell: (cell.task, _key(cell.config.stage(Exploring)))):
+        ordered = [cell for group in grouped(explored, _labelling_key) for cell in group]
         for start in range(0, len(ordered), TREE_CELLS):
             trees.append(_tree(ordered[start : start + TREE_CELLS]))
     return trees
@@ -62,7 +75,7 @@ def _tree(cells: list[Cell]) -> Step:
         return Step(stage, settings, indices, below, cells[0].sketch.mdp.traced)
 
     labelling = []
-    for group in _grouped(cells, _labelling_key):
+    for group in grouped(cells, _labelling_key):
         most = max((cell.config for cell in group), key=lambda config: config.labels)
         finishing = [
             step(finish, Finishing(cell.config.stage(Fitting), cell.config.labels), [cell], [])
@@ -94,6 +107,9 @@ def finish(
     return collections.OrderedDict(result.numbers(), failed=~jnp.isfinite(result.value))
 
 
+STAGES = (draw, explore, label, finish)
+
+
 def _labelling_key(cell: Cell) -> Hashable:
     asking = cell.config.stage(Asking)
     shared = dataclasses.replace(asking, labels=1) if asking.nested else asking
@@ -105,8 +121,8 @@ def _key(settings: Any) -> Hashable:
     return structure, tuple(np.asarray(leaf).tobytes() for leaf in leaves)
 
 
-def _grouped(cells: Iterable[Cell], key: Callable[[Cell], Hashable]) -> Iterable[list[Cell]]:
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
     groups = collections.defaultdict(list)
-    for cell in cells:
-        groups[key(cell)].append(cell)
+    for item in items:
+        groups[key(item)].append(item)
     return groups.values()
