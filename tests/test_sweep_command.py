@@ -8,8 +8,11 @@ import subprocess
 import sys
 import time
 
+import jax
 import pandas as pd
 import pytest
+
+from regime_jax.cli.sweep import _join_cluster
 
 SEEDS = 400
 SPEC = """
@@ -30,9 +33,9 @@ MAIN = "from regime_jax.cli import main; main()"
 # A sweep that cannot end until it is told to, however fast the machine is.
 STALLED = """
 import threading
-from regime_jax.sweeps.programs import Engine
-run, allowed = Engine.run, threading.Semaphore(3)
-Engine.run = lambda *arguments: allowed.acquire() and run(*arguments)
+from regime_jax.sweeps import workers
+run, allowed = workers.run_chunk, threading.Semaphore(3)
+workers.run_chunk = lambda *arguments: allowed.acquire() and run(*arguments)
 """
 # As a script does that calls `jax.distributed.initialize` itself, with JAX's own settings.
 JOINED_FROM_PYTHON = """
@@ -46,9 +49,11 @@ FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2
 AS_ACCELERATORS = """
 import jax
 jax.config.update("jax_num_cpu_devices", 3)
-from regime_jax.sweeps import launch
+from regime_jax.sweeps import launch, programs
 from regime_jax.sweeps.devices import Layout, Machine
 launch.this_machine = lambda _: Machine(Layout(tuple(jax.devices()), True), 2, 10**8)
+# So narrow that a stage takes several calls, and the last chunk leaves a device idle.
+programs.VECTOR_WIDTH = 3
 """
 
 
@@ -142,9 +147,29 @@ def test_two_processes_on_loopback_give_the_same_rows(start, whole, tmp_path):
     assert not (tmp_path / "1").exists()
 
 
+@pytest.mark.parametrize(
+    ("host", "environment", "devices"),
+    [
+        ("127.0.0.1", {}, [1]),
+        ("localhost", {}, [1]),
+        ("[::1]", {"CUDA_VISIBLE_DEVICES": "4,5"}, [1]),
+        ("127.0.0.1", {"CUDA_VISIBLE_DEVICES": "5"}, None),
+        ("127.0.0.1", {"JAX_LOCAL_DEVICE_IDS": "2,3"}, None),
+        ("node7", {}, None),
+    ],
+)
+def test_processes_on_one_machine_take_a_gpu_each(monkeypatch, host, environment, devices):
+    asked = []
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **named: asked.append(named))
+    _join_cluster(False, f"{host}:8476", 2, 1)
+    assert [named["local_device_ids"] for named in asked] == [devices]
+
+
 def test_vectorised_batches_sharded_over_devices_give_the_same_rows(start, whole, tmp_path):
-    ended(start(tmp_path, before=AS_ACCELERATORS, seeds=50))
-    expected = pd.read_parquet(whole).query("seed < 50").reset_index(drop=True)
+    ended(start(tmp_path, before=AS_ACCELERATORS, seeds=47))
+    expected = pd.read_parquet(whole).query("seed < 47").reset_index(drop=True)
     pd.testing.assert_frame_equal(
         pd.read_parquet(tmp_path / "results.parquet"), expected, atol=1e-4
     )

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SHOWN_CELLS = 60
+LOOPBACK = r"(localhost|127(\.\d+){3}|\[::1\]):\d+"
+VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def sweep(
@@ -84,6 +86,7 @@ def _join_cluster(
 ) -> None:
     import jax
 
+    devices = None
     if (coordinator, processes, process) != (None, None, None):
         if coordinator is None or processes is None or process is None:
             raise ValueError("--coordinator, --processes and --process go together")
@@ -91,19 +94,34 @@ def _join_cluster(
             raise ValueError(
                 "--coordinator is HOST:PORT, and --process is from 0 to --processes - 1"
             )
+        devices = _own_gpus(coordinator, processes, process)
     elif not distributed:
         return
     # That service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
-            coordinator, processes, process, coordinator_bind_address=coordinator
+            coordinator,
+            processes,
+            process,
+            local_device_ids=devices,
+            coordinator_bind_address=coordinator,
         )
     except ValueError as error:
         raise ValueError(
             f"cannot find the other processes: {error} Launch it with srun or mpirun, or give "
             "--coordinator, --processes and --process"
         ) from None
+
+
+def _own_gpus(coordinator: str, processes: int, process: int) -> list[int] | None:
+    """One GPU for each process of one machine, where JAX would have each reserve them all."""
+    # Only a loopback address shows that the processes share a machine.
+    if not re.fullmatch(LOOPBACK, coordinator) or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    # A process that sees too few GPUs for all of them has been given its own.
+    visible = [os.environ[name].split(",") for name in VISIBLE_GPUS if name in os.environ]
+    return None if processes == 1 or any(len(x) < processes for x in visible) else [process]
 
 
 def plot(
