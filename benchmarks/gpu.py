@@ -6,12 +6,15 @@ which checks the code and says nothing about a GPU. It exits with 1 if a kernel 
 
 import dataclasses
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 import regime_jax as rj
 from benchmarks.measure import duration, once, print_table
@@ -19,40 +22,47 @@ from regime_jax._core.linalg import quadratic_form, rank_one_update
 from regime_jax._core.tracing import kernel
 from regime_jax.sweeps.cells import make_cells
 from regime_jax.sweeps.devices import Layout, Machine, this_machine
+from regime_jax.sweeps.launch import launch
 from regime_jax.sweeps.programs import Engine
-from regime_jax.sweeps.spec import read_spec
+from regime_jax.sweeps.spec import Spec, read_spec
 from regime_jax.sweeps.steps import plant
 from regime_jax.sweeps.workers import Workers
 
 TOLERANCE = 1e-4
-GOAL_SECONDS = 60
-# The CPU path loops over seeds, so more of them would only take longer.
-MOST_CPU_RUNS = 100
+# The CPU path loops over runs, so more of them would only take longer.
+CPU_RUNS = 100
+FEW_SEEDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
+    """`batches` are numbers of seeds. `grid` is the number of values on each of the wide axes."""
+
     task: dict[str, int]
     config: dict[str, int]
     batches: tuple[int, ...]
+    grid: dict[str, int]
 
-    def spec(self, seeds: int) -> dict[str, Any]:
-        return {
-            "seeds": seeds,
-            "env": {"name": "random_linear", **self.task},
-            "config": self.config,
-        }
+    def spec(self, seeds: int, **grid: Any) -> Spec:
+        env = {"name": "random_linear", **self.task}
+        return read_spec({"seeds": seeds, "env": env, "config": self.config, "grid": grid})
+
+    def wide(self) -> Spec:
+        axes = {name: np.linspace(0.1, 2, count).tolist() for name, count in self.grid.items()}
+        return self.spec(FEW_SEEDS, **axes)
 
 
 FULL = Size(
     {"states": 100, "actions": 5, "dimension": 32, "horizon": 10},
     {"episodes": 2000, "labels": 500},
-    (1, 10, 100, 1000, 10_000),
+    (1, 100, 1000, 10_000),
+    {"inverse_temperature": 64, "ridge": 16},
 )
 SMALL = Size(
     {"states": 20, "actions": 3, "dimension": 6, "horizon": 4},
     {"episodes": 100, "labels": 40},
-    (1, 100),
+    (100,),
+    {"inverse_temperature": 16, "ridge": 4},
 )
 
 
@@ -104,31 +114,37 @@ def error(function: Callable[..., jax.Array], inputs: tuple) -> float:
     return float(np.abs(single - double).max() / np.abs(double).max())
 
 
-def timed(size: Size, runs: int, machine: Machine) -> tuple[float, float]:
-    """The seconds to compile, and then to run this many seeds."""
-    spec = read_spec(size.spec(runs))
+def timed(spec: Spec, machine: Machine) -> tuple[str, ...]:
+    """The runs, the stages' widths, and the times to compile, to run them all and to run each."""
+    jax.clear_caches()
     engine = Engine(spec, plant(make_cells(spec)), machine)
     compiling = once(engine.trace) + once(engine.compile)
 
     def run() -> None:
-        with Workers(engine, dict.fromkeys(engine.trees, np.arange(runs))) as workers:
+        with Workers(engine) as workers:
             while not workers.collect(1)[1]:
                 pass
 
-    return compiling, min(once(run), once(run))
+    runs, seconds = spec.cells * spec.seeds, min(once(run), once(run))
+    times = map(duration, (compiling, seconds, seconds / runs))
+    return f"{runs:,}", " / ".join(map(str, engine.widths)), *times
 
 
-def batches(size: Size, machine: Machine) -> Iterator[tuple[str, ...]]:
-    vectorised = dataclasses.replace(machine, layout=Layout(machine.layout.devices, True))
-    looped = dataclasses.replace(machine, layout=Layout((jax.devices("cpu")[0],), False))
-    for runs in size.batches:
-        compiling, seconds = timed(size, runs, vectorised)
-        few = min(runs, MOST_CPU_RUNS)
-        each = timed(size, few, looped)[1] / few
-        yield (
-            *(f"{runs:,}", duration(compiling), duration(seconds), duration(seconds / runs)),
-            f"{duration(each)} (over {few})",
-        )
+def batches(size: Size, vectorised: Machine) -> Iterator[tuple[str, ...]]:
+    for seeds in size.batches:
+        yield "One cell", *timed(size.spec(seeds), vectorised)
+    wide = size.wide()
+    yield f"{wide.cells:,} cells × {wide.seeds} seeds", *timed(wide, vectorised)
+    looped = dataclasses.replace(vectorised, layout=Layout((jax.devices("cpu")[0],), False))
+    yield "One cell, looped on the CPU", *timed(size.spec(CPU_RUNS), looped)
+
+
+def swept(spec: Spec, machine: Machine) -> tuple[float, pd.DataFrame]:
+    """The seconds that a whole sweep into a new folder takes, and its rows."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = once(lambda: rows.append(launch(spec, Path(folder), machine, progress=False)))
+    return seconds, rows[0]
 
 
 def main() -> None:
@@ -138,12 +154,16 @@ def main() -> None:
     print(f"Measured on {device}: random_linear with {size.task | size.config}.")
     if not accelerated:
         print("There is no accelerator, so this is scaled down and holds no GPU figure.")
-    print()
+    vectorised = dataclasses.replace(machine, layout=Layout(machine.layout.devices, True))
 
     # First, so that the time to compile is that of a first launch.
-    runs, rows = size.batches[-1], []
-    first, again = (
-        once(lambda: rows.append(rj.sweep(size.spec(runs), progress=False))) for _ in range(2)
+    spec = size.spec(size.batches[-1])
+    (first, rows), (again, rerun) = swept(spec, vectorised), swept(spec, vectorised)
+    print(
+        f"\nA sweep of {len(rows):,} runs: {duration(again)}, or {duration(first)} with compiling. "
+        f"Mean gap {rows.gap.mean():.3f}; {rows.failed.sum()} failed. The second gave "
+        f"{'exactly the same' if rows.equals(rerun) else 'different'} rows.\n",
+        flush=True,
     )
     errors = {name: error(*case) for name, case in kernels(size).items()}
     print_table(
@@ -151,14 +171,8 @@ def main() -> None:
         ((name, f"{off:.1e}", "yes" if off <= TOLERANCE else "NO") for name, off in errors.items()),
     )
     print()
-    header = ("Runs", "Compiling", f"Vectorised on {device}", "Each run", "Each run, CPU path")
-    print_table(header, batches(size, machine))
-    print(
-        f"\nA sweep of {runs:,} runs on {device}: {duration(again)}, or {duration(first)} with "
-        f"compiling. Mean gap {rows[0].gap.mean():.3f}; {rows[0].failed.sum()} failed."
-    )
-    outcome = ("met" if again <= GOAL_SECONDS else "MISSED") if accelerated else "not measured"
-    print(f"The goal of {FULL.batches[-1]:,} full-size runs in {GOAL_SECONDS} s: {outcome}.")
+    header = ("Sweep", "Runs", "Stage widths", "Compiling or loading", "Running", "Each run")
+    print_table(header, batches(size, vectorised))
     sys.exit(not all(off <= TOLERANCE for off in errors.values()))
 
 
