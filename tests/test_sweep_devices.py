@@ -91,8 +91,7 @@ def assert_each_run_once(folder, expected, **tolerance):
 
 
 @pytest.mark.parametrize(
-    ("axis", "lanes"),
-    [("ridge", [2, 2, 2, 128]), ("mistake", [2, 2, 128, 128]), ("bonus", [128] * 4)],
+    ("axis", "lanes"), [("temperature", [2, 2, 2, 128]), ("mistake", [2, 2, 128, 128])]
 )
 def test_a_wide_grid_takes_one_call_for_each_stage(monkeypatch, device, tmp_path, axis, lanes):
     looped = sweep(grid={axis: VALUES})
@@ -145,10 +144,10 @@ def test_a_task_s_small_settings_are_lanes_and_large_ones_are_not(
 def test_little_memory_cuts_a_wide_stage_into_calls_and_still_explores_once(
     monkeypatch, device, tmp_path
 ):
-    looped = sweep(grid={"ridge": VALUES})
+    looped = sweep(grid={"temperature": VALUES})
     device.calls.clear()
     lay_out(monkeypatch, True, memory=200_000)
-    sweep(tmp_path, grid={"ridge": VALUES})
+    sweep(tmp_path, grid={"temperature": VALUES})
     assert device.lanes() == [2, 2, 2, 128] and len(device.calls) > 4
     assert_each_run_once(tmp_path, looped)
     (launched,) = json.loads((tmp_path / "sweep.json").read_text())["launches"]

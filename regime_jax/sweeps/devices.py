@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,7 +97,7 @@ class Lanes(NamedTuple):
     """
 
     seeds: Int[ArrayLike, "devices*width"]
-    leaves: list[Shaped[ArrayLike, "devices*width ..."] | None]
+    leaves: Sequence[Shaped[ArrayLike, "devices*width ..."] | None]
     slots: tuple[Int[ArrayLike, "devices*width"], ...]
 
 

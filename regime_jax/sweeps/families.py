@@ -97,7 +97,7 @@ def gather(trees: list[Step], programs: Mapping[Step, Hashable], whole: Sharding
 
 def _family(trees: list[Step], groups: list[Group]) -> Family:
     cells = np.full((len(trees), max(len(tree.cells) for tree in trees)), -1)
-    places = {}
+    places: dict[int, tuple[int, int]] = {}
     for number, tree in enumerate(trees):
         cells[number, : len(tree.cells)] = tree.cells
         places |= {cell: (number, at) for at, cell in enumerate(tree.cells)}
