@@ -34,6 +34,7 @@ MAIN = "from regime_jax.cli import main; main()"
 STALLED = """
 import threading
 from regime_jax.sweeps import workers
+workers.CHUNK_SECONDS = 0
 run, allowed = workers.run_chunk, threading.Semaphore(3)
 workers.run_chunk = lambda *arguments: allowed.acquire() and run(*arguments)
 """
