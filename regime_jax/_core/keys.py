@@ -23,7 +23,8 @@ def philox(key: PRNGKeyArray) -> PRNGKeyArray:
 def fold_in(key: PRNGKeyArray, number: Any) -> PRNGKeyArray:
     """Derive a key from a key and a whole number."""
     bits = jax.random.key_data(jax.random.fold_in(philox(key), number))
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    # Or else each kernel that reads the key would compile its own copy of the rounds.
+    return jax.random.wrap_key_data(jax.lax.optimization_barrier(bits), impl="threefry2x32")
 
 
 @kernel("count")
