@@ -176,6 +176,16 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def is_plain(*values: Any) -> bool:
+    """Whether these are concrete, and no `jit` is tracing the call."""
+    return not is_traced((values, _probe()))
+
+
+@jax.jit
+def _probe() -> Array:
+    return jnp.zeros(1)
+
+
 def take(tree: T, index: Any) -> T:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -7,6 +7,7 @@ asked.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax import reward
@@ -14,7 +15,8 @@ from regime_jax._core import checks
 from regime_jax._core.batching import one_at_a_time
 from regime_jax._core.centring import centred
 from regime_jax._core.linalg import safe_divide
-from regime_jax._core.tracing import kernel, public
+from regime_jax._core.padding import padded
+from regime_jax._core.tracing import is_plain, kernel, public
 from regime_jax._core.units import value_units
 from regime_jax.design.pair_search import Outlook, greedy_pairs
 from regime_jax.design.regime import MAX_PAIRS
@@ -59,10 +61,12 @@ def pick_pairs(
     targets = (
         features if targets is None else centred_features("targets", targets, least=2, shape=shape)
     )
-    if asked is None or jnp.size(jnp.asarray(asked)) == 0:
-        asked = jnp.zeros((0, 2), jnp.int32)
+    if asked is None or np.size(asked) == 0:
+        asked = np.zeros((0, 2), int)
     asked = checks.indices("asked", asked, len(features))
     checks.shape("asked", asked, {"[n, 2]": (None, 2)})
+    if is_plain(asked):
+        asked = padded(asked, -1, jnp.int32)
     if (differences is None) != (labels is None):
         raise ValueError("differences and labels must be given together")
     units = value_units(features) if posterior is None or targets is features else None

@@ -28,9 +28,12 @@ MAX_PAIRS = 1_000_000
 PASSES = 3
 # The policies of this many pairs, the latest that were found, are candidates.
 KEPT = 64
-# Up to this many numbers in a plan, plans cost next to nothing.
+# More weights mean more local optima: a search has so many starts for each so many weights.
+STARTS, WEIGHTS_PER_STEP, MAX_STARTS = 16, 24, 48
+# Until there are as many pairs as weights, a search serves at most this many.
+MAX_SERVED = 170
+# Up to this many numbers in a plan, plans cost so little that nearly every pair gets a search.
 TINY_TABLE = 128
-STARTS, WIDE, GROWTH, EVERY = 16, 48, 2.0, 170
 
 
 class Selection(NamedTuple):
@@ -97,16 +100,15 @@ def search_plan(pairs: int, weights: int, tiny: bool) -> tuple[int, np.ndarray]:
 
     A pair changes Σ less the more weights there are and the more pairs have gone before it.
     """
+    times = [0]
+    while (done := times[-1]) < pairs:
+        served = min(weights, MAX_SERVED) if done < weights else 2 * done
+        times.append(done + (1 + done // 32 if tiny else served))
     if tiny:
-        times = [0]
-        while times[-1] < pairs:
-            times.append(times[-1] + 1 + times[-1] // 32)
-        return 64, np.repeat(np.minimum(times, pairs), PASSES)[: 1 - PASSES]
-    starts, times = min(STARTS * (1 + weights // 24), WIDE), [0]
-    while times[-1] < pairs:
-        step = min(weights, EVERY) if times[-1] < weights else int(times[-1] * GROWTH)
-        times.append(times[-1] + step)
-    return starts, np.minimum([0] * (weights <= 64) + times, pairs)
+        return KEPT, np.repeat(np.minimum(times, pairs), PASSES)[: 1 - PASSES]
+    starts = min(STARTS * (1 + weights // WEIGHTS_PER_STEP), MAX_STARTS)
+    # With few weights a few pairs settle much, so their starts get a second pass first.
+    return starts, np.minimum([0] * (weights <= KEPT) + times, pairs)
 
 
 @kernel("pairs", "per_step")

@@ -8,6 +8,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.keys import fold_in
+from regime_jax._core.padding import room_for
 from regime_jax._core.tracing import public
 from regime_jax.design.regime import MAX_PAIRS
 from regime_jax.exploration.explorer import MAX_EPISODES
@@ -63,7 +64,7 @@ class Learner:
         pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
         concrete = not checks.is_traced(asked)
         if concrete and int(asked) + pairs > state.answers.room:
-            room = 1 << (int(asked) + pairs - 1).bit_length()
+            room = room_for(int(asked) + pairs)
             state = dataclasses.replace(state, answers=state.answers.resized(room))
         opening = concrete and self.asking.schedule[0] == 1 and int(asked) == 0
         return self.ask_round(checks.key(key), state, pairs, opening)

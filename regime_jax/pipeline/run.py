@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from regime_jax._core import checks
 from regime_jax._core.keys import fold_in
 from regime_jax._core.progress import report
-from regime_jax._core.tracing import kernel, public, record, static
+from regime_jax._core.tracing import is_plain, kernel, public, record, static
 from regime_jax.feedback.actions import NONLINEAR, nonlinearity
 from regime_jax.feedback.teachers import Teacher
 from regime_jax.interfaces import Policy, Teach, World
@@ -143,7 +143,7 @@ def _dispatch(
     key: PRNGKeyArray, task: Task, config: Config, budgets: tuple[int, ...]
 ) -> list[Result]:
     """Compile the run, unless its environment or the user's teacher needs real values."""
-    plain = not checks.is_traced((key, task, config, jnp.zeros(())))
+    plain = is_plain(key, task, config)
     whole = task.mdp.traced and (isinstance(config.teacher, Teacher) or not plain)
     # Two programs, since the compiler's peak memory follows the size of the largest.
     label, finish = _COMPILED if whole else (_labelled_states, finish_stage)
@@ -211,7 +211,7 @@ _COMPILED = kernel("budgets", "traced")(_labelled_states), kernel()(finish_stage
 
 
 def _scored(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Any, Any, Estimate, Estimate]:
-    """V*, the gap, and the returns of random actions and of the policy. The first two may be NaN."""
+    """V* and the gap, which may be NaN, and the returns of random actions and of the policy."""
     truth = None if callable(task.theta) else task.mdp.exact
     if truth is not None and hasattr(policy, "table"):
         values, regrets = evaluate(truth, task.theta, policy)

@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from regime_jax._core import checks
+from regime_jax._core.padding import padded
+from regime_jax._core.tracing import is_plain
 
 CONVENTION = (
     "a label is 1 if the second is preferred, 0 if the first, 0.5 for a tie (or any probability) "
@@ -14,14 +16,21 @@ CONVENTION = (
 
 
 def comparisons(
-    differences: Any, answers: Any
-) -> tuple[Float[Array, "N *shape"], Float[Array, "N"]]:
-    differences = checks.finite("differences", differences)
-    checks.shape("differences", differences, {"[N, d]": (None,) * 2, "[N, H, d]": (None,) * 3})
-    if 0 in differences.shape[1:]:
-        raise ValueError(f"differences has shape {differences.shape}, so it has no features")
-    checks.weight_count(differences.shape[1:])
-    return differences, labels(answers, differences.shape[:1])
+    differences: Any, answers: Any, counts: Any
+) -> tuple[Float[Array, "N *shape"], Float[Array, "N"], Float[Array, "N"]]:
+    """Check the differences, labels and weights. A plain call's are padded with skipped rows."""
+    plain = is_plain(differences, answers, counts)
+    # A large array is converted and padded in one pass.
+    direct = plain and isinstance(differences, np.ndarray) and differences.dtype.kind == "f"
+    rows = differences if direct else checks.floats("differences", differences)
+    checks.shape("differences", rows, {"[N, d]": (None,) * 2, "[N, H, d]": (None,) * 3})
+    if 0 in rows.shape[1:]:
+        raise ValueError(f"differences has shape {rows.shape}, so it has no features")
+    checks.weight_count(rows.shape[1:])
+    data = labels(answers, rows.shape[:1]), weights(counts, len(rows))
+    if plain:
+        rows, data = padded(rows, 0), (padded(data[0], np.nan), padded(data[1], 0))
+    return checks.finite("differences", rows), *data
 
 
 def labels(value: Any, shape: tuple[int, ...]) -> Float[Array, "N"]:

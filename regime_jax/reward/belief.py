@@ -63,9 +63,8 @@ def posterior(
         start: an earlier posterior. It saves iterations, and does not change the answer.
         weights: `[N]`, how many times each row counts.
     """
-    differences, labels = arguments.comparisons(differences, labels)
+    differences, labels, weights = arguments.comparisons(differences, labels, weights)
     shape = differences.shape[1:]
-    weights = arguments.weights(weights, len(labels))
     if scale is None:
         scale = difference_units(differences, jnp.where(jnp.isnan(labels), 0, weights))
     scale = arguments.scale(scale, shape)
@@ -106,7 +105,9 @@ def updated(
     precision = jnp.where(start.converged, start.precision, 1)
     found = estimate(objective, theta, precision, STOPPING)
     chosen = at_precision(objective, found.precision)
-    mean, factor = corrected(objective, found.precision, found.theta, found.factor, CLEARANCE)
+    mean, factor = corrected(
+        objective, found.precision, found.theta, found.factor, found.factor, CLEARANCE
+    )
     return Posterior(
         theta=(mean / scale).reshape(shape),
         factor=factor / scale[:, None],

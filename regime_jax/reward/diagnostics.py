@@ -50,7 +50,7 @@ def diagnose(
     whitening = inverse_root(moments, jnp.zeros_like(objective.ridge))
 
     def missed() -> tuple[Float[Array, "2"], Float[Array, "2 D"]]:
-        """For both sets of rows, the dimensions that they miss, and each feature's part in those."""
+        """The dimensions that each set of rows misses, and each feature's part in those."""
         sizes = jnp.sqrt(jnp.diagonal(moments))
         sizes = jnp.where(sizes > 0, sizes, 1)
 

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from regime_jax._core.factor import solve
+from regime_jax._core.batching import when
+from regime_jax._core.factor import inverse_root, solve
 from regime_jax._core.linalg import safe_divide, safe_norm
 from regime_jax.reward import implicit
 from regime_jax.reward.descent import Progress, Stopping, beginning, descend, search_line
-from regime_jax.reward.likelihood import Objective
+from regime_jax.reward.likelihood import PARALLEL_ELEMENTS, Objective, gram
+from regime_jax.reward.solvers import minimise
 from regime_jax.reward.unanimity import revised_units
 from regime_jax.reward.walls import within_walls
 
@@ -24,6 +26,10 @@ from regime_jax.reward.walls import within_walls
 HYPERPRIOR = 1
 # The share of α that a veto keeps.
 VETO_SHARE = 1e-6
+# From this many rows for each weight, a Hessian costs many steps.
+MANY_ROWS = 50
+# The labels' information is computed again once the margins have moved by this share.
+MAX_DRIFT = 0.02
 
 
 class Estimate(NamedTuple):
@@ -33,6 +39,17 @@ class Estimate(NamedTuple):
     factor: Float[Array, "D D"]
     precision: Float[Array, ""]
     converged: Bool[Array, ""]
+
+
+class Memory(NamedTuple):
+    """The last step's factor and α. `drift` is how far the margins are from the `information`'s."""
+
+    factor: Float[Array, "D D"]
+    precision: Float[Array, ""]
+    next_precision: Float[Array, ""]
+    information: Float[Array, "D D"]
+    drift: Float[Array, ""]
+    stale: Bool[Array, ""]
 
 
 def in_units(data: Objective, scale: Float[Array, "D"]) -> tuple[Objective, Float[Array, "D"]]:
@@ -55,9 +72,14 @@ def estimate(
 ) -> Estimate:
     """Solve for θ and α together, from the given ones. This carries no gradient."""
     objective, theta, precision = jax.lax.stop_gradient((objective, theta, precision))
-    theta, progress = descend(objective, evidence_newton(objective, precision), theta, stopping)
-    factor, precision, _ = progress.memory
-    return Estimate(theta, factor, precision, progress.error <= stopping.tolerance)
+    rows, size = objective.differences.shape
+    if rows >= MANY_ROWS * size and rows * size >= PARALLEL_ELEMENTS:
+        # α then hardly moves θ, so this comes close without a Hessian of all the rows.
+        theta = minimise(at_precision(objective, precision), theta, None, stopping).theta
+    solver = evidence_newton(objective, precision, stopping.tolerance)
+    theta, progress = descend(objective, solver, theta, stopping)
+    last = progress.memory
+    return Estimate(theta, last.factor, last.precision, progress.error <= stopping.tolerance)
 
 
 def determined(objective: Objective, theta: Array, factor: Float[Array, "D D"]) -> Float[Array, ""]:
@@ -70,26 +92,42 @@ def prior_energy(objective: Objective, theta: Array, precision: Array) -> Float[
     return objective.pull(theta) @ theta + precision * HYPERPRIOR
 
 
-def evidence_newton(objective: Objective, start: Float[Array, ""]) -> optax.GradientTransformation:
+def evidence_newton(
+    objective: Objective, start: Float[Array, ""], tolerance: Float[Array, ""] | float
+) -> optax.GradientTransformation:
     """A Newton step in θ, then one in log α."""
 
     def init(theta: Float[Array, "D"]) -> Progress:
-        return beginning(objective.differences @ theta, (jnp.diag(theta), start, start))
+        blank = jnp.diag(theta)
+        memory = Memory(blank, start, start, blank, jnp.zeros_like(start), jnp.array(True))
+        return beginning(objective.differences @ theta, memory)
 
     def update(_: Array, progress: Progress, theta: Array) -> tuple[Array, Progress]:
-        precision = progress.memory[2]
+        last: Memory = progress.memory
+        precision = last.next_precision
         current = at_precision(objective, precision)
         gradient = current.gradient(theta, progress.margins)
-        factor = current.factor(theta, progress.margins)
+        information = when(
+            last.stale,
+            lambda: gram(current.differences, current.curvatures(progress.margins)),
+            last.information,
+        )
+        factor = inverse_root(information, current.stiffness(theta))
         direction = -solve(factor, gradient)
         length, margins, error = search_line(current, theta, progress.margins, gradient, direction)
         step = length * direction
         pull, energy = current.pull(theta + step), prior_energy(current, theta + step, precision)
-        excess = jnp.log(determined(current, theta, factor) / energy)
+        count = determined(current, theta, factor)
+        excess = jnp.log(count / energy)
         # A larger α shrinks θ, which asks for a larger one still: anticipate that.
         feedback = pull @ solve(factor, pull) / energy
         change = jnp.clip(excess / jnp.maximum(1 - feedback, 0.5), -2, 2)
-        memory = (factor, precision, precision * jnp.exp(change))
+        # An error in the information moves α only through the weights that the prior determines.
+        drift = jnp.where(last.stale, 0, last.drift) + error
+        stale = (drift > MAX_DRIFT) | (
+            drift * (len(theta) + HYPERPRIOR - count) > tolerance * count
+        )
+        memory = Memory(factor, precision, precision * jnp.exp(change), information, drift, stale)
         return step, progress.after(margins, error + jnp.abs(change), memory)
 
     return optax.GradientTransformation(init, update)
@@ -114,11 +152,13 @@ def corrected(
     precision: Float[Array, ""],
     theta: Float[Array, "D"],
     factor: Float[Array, "D D"],
+    rough: Float[Array, "D D"],
     clearance: float | None = None,
 ) -> tuple[Float[Array, "D"], Float[Array, "D D"]]:
     """The Laplace approximation at the mode `theta`, mended where the likelihood is one-sided."""
     ordinary = base.ridge > 0.5
-    mean, factor = within_walls(at_precision(base, precision), theta, factor, ordinary, clearance)
+    objective = at_precision(base, precision)
+    mean, factor = within_walls(objective, theta, factor, rough, ordinary, clearance)
     return mean, one_sided(base, precision, theta, factor)
 
 

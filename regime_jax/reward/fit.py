@@ -1,6 +1,6 @@
 """The Bradley–Terry fit of a linear reward: step 4 of Algorithm 1."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,27 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from regime_jax._core import checks
+from regime_jax._core.deferring import deferrable, deferred
 from regime_jax._core.linalg import safe_divide, safe_norm, safe_sqrt
-from regime_jax._core.tracing import kernel, public, record
+from regime_jax._core.tracing import is_plain, kernel, public, record
 from regime_jax._core.units import difference_units
 from regime_jax.reward import arguments, evidence, implicit, uncertainty
 from regime_jax.reward.constraint import minimise_within
 from regime_jax.reward.descent import Stopping, full_tolerance
 from regime_jax.reward.diagnostics import Diagnosis, diagnose, free_directions
 from regime_jax.reward.likelihood import Objective, objective_of
-from regime_jax.reward.solvers import minimise
+from regime_jax.reward.solvers import Solution, minimise
 
 NEWTON_LIMIT = 200
 OPTIMIZER_LIMIT = 10_000
+# On fewer numbers the other fields take milliseconds, and compiling θ apart takes seconds.
+LEAST_DEFERRED = 2**18
+
+# What the solver finds: at a given ridge, or with the features' units at the chosen one.
+Solved = Solution | tuple[Float[Array, "..."], evidence.Estimate]
 
 
+@deferrable
 @record
 class Fit:
     """A fitted reward. `*shape` is that of one difference, and D is its size.
@@ -61,6 +68,7 @@ class Mode(NamedTuple):
     factor: Float[Array, "D D"]
     ridge: Float[Array, "D"]
     converged: Bool[Array, ""]
+    solved: Solved
     size_variance: Float[Array, ""] | float = 0.0
     unseen: Float[Array, "D D"] | float = 0.0
 
@@ -80,7 +88,8 @@ def fit_reward(
 ) -> Fit:
     """Minimise Σ weight · negative log-likelihood + ridge/2 · ‖θ‖², within ‖θ_h‖ ≤ radius.
 
-    It is differentiable in every array argument. Under `jit`, fields that go unused cost nothing.
+    It is differentiable in every array argument. Under `jit`, and on large data, fields that are
+    never read cost nothing.
 
     Args:
         differences: `[N, d]`, or `[N, H, d]` for a reward at each step: second minus first.
@@ -95,8 +104,7 @@ def fit_reward(
             float32 and 4e-10 in float64.
         max_iterations: for each solve. Left out, 200, or 10,000 with an `optimizer`.
     """
-    differences, labels = arguments.comparisons(differences, labels)
-    weights = arguments.weights(weights, len(labels))
+    differences, labels, weights = arguments.comparisons(differences, labels, weights)
     if ridge is not None:
         ridge = checks.scalar("ridge", ridge)
     if radius is not None:
@@ -115,11 +123,32 @@ def fit_reward(
         ),
         checks.count("max_iterations", max_iterations),
     )
-    # A kernel of its own is compiled once for all the ways of fitting the same shapes.
-    diagnosis = diagnose(differences, labels, weights)
-    return fitted(
-        differences, labels, weights, ridge, radius, scale, optimizer, stopping, diagnosis
-    )
+    data, settings = (differences, labels, weights), (ridge, radius, scale, optimizer, stopping)
+
+    def whole(solved: Solved | None = None) -> Fit:
+        # A kernel of its own is compiled once for all the ways of fitting the same shapes.
+        return fitted(*data, *settings, diagnose(*data), solved)[0]
+
+    usual = radius is None and optimizer is None and is_plain(data, ridge, scale, stopping)
+    if not usual or differences.size < LEAST_DEFERRED:
+        return whole()
+    theta, solved = theta_alone(*data, ridge, scale, stopping)
+    return deferred(Fit, lambda: whole(solved), theta=theta)
+
+
+@kernel()
+def theta_alone(
+    differences: Float[Array, "N *shape"],
+    labels: Float[Array, "N"],
+    weights: Float[Array, "N"],
+    ridge: Float[Array, ""] | None,
+    scale: Float[Array, "..."] | None,
+    stopping: Stopping,
+) -> tuple[Float[Array, "*shape"], Solved]:
+    """Fit θ, and keep what the solver found for the other fields. The compiler drops the rest."""
+    data = differences, labels, weights
+    fit, solved = fitted(*data, ridge, None, scale, None, stopping, diagnose(*data), None)
+    return fit.theta, solved
 
 
 @kernel("optimizer")
@@ -133,14 +162,20 @@ def fitted(
     optimizer: optax.GradientTransformation | None,
     stopping: Stopping,
     diagnosis: Diagnosis,
-) -> Fit:
+    solved: Solved | None,
+) -> tuple[Fit, Solved]:
+    """Make the whole fit. If it is `solved` already, no solver is compiled or run."""
     shape, stopping = differences.shape[1:], jax.lax.stop_gradient(stopping)
     data = objective_of(differences, labels, weights)
+    known: Any = solved
     if ridge is not None:
-        found = at_ridge(data.with_ridge(data.ridge + ridge), shape, radius, optimizer, stopping)
+        objective = data.with_ridge(data.ridge + ridge)
+        found = at_ridge(objective, shape, radius, optimizer, stopping, known)
     else:
+        if known is not None:
+            scale = known[0]
         scale = difference_units(differences, data.weights) if scale is None else scale
-        found = at_chosen_ridge(data, evidence.flat_scale(scale, shape), stopping)
+        found = at_chosen_ridge(data, shape, scale, stopping, known and known[1])
         if radius is not None or optimizer is not None:
             again = at_ridge(data.with_ridge(found.ridge), shape, radius, optimizer, stopping)
             found = found._replace(theta=again.theta, converged=found.converged & again.converged)
@@ -162,7 +197,7 @@ def fitted(
     local, errors = jnp.where(unbounded, jnp.inf, jnp.stack([local, errors]))
     covariance = found.factor @ found.factor.T + found.size_variance * jnp.outer(theta, theta)
     intervals = uncertainty.intervals(theta, local, errors, diagnosis.separated)
-    return Fit(
+    fit = Fit(
         theta=theta.reshape(shape),
         standard_errors=errors.reshape(shape),
         converged=found.converged & sound.all(),
@@ -174,22 +209,31 @@ def fitted(
         intervals=intervals.reshape(*shape, 2),
         separable=diagnosis.separable,
     )
+    return fit, found.solved
 
 
-def at_chosen_ridge(data: Objective, scale: Float[Array, "D"], stopping: Stopping) -> Mode:
+def at_chosen_ridge(
+    data: Objective,
+    shape: tuple[int, ...],
+    given: Float[Array, "..."],
+    stopping: Stopping,
+    found: evidence.Estimate | None,
+) -> Mode:
     """The mode under the prior that the labels choose, and the ridge that has the same mode."""
-    (base, scale), zero = evidence.in_units(data, scale), jnp.zeros_like(scale)
-    found = evidence.estimate(base, zero, 1 + zero[0], stopping)
+    base, scale = evidence.in_units(data, evidence.flat_scale(given, shape))
+    zero = jnp.zeros_like(scale)
+    found = found or evidence.estimate(base, zero, 1 + zero[0], stopping)
     precision = evidence.chosen_precision(base, found)
     objective = evidence.at_precision(base, precision)
     theta = implicit.minimiser(objective, found.theta)
     factor = uncertainty.covariance_factor(objective, theta, zero[:, None])
-    mean, factor = evidence.corrected(base, precision, theta, factor)
+    mean, factor = evidence.corrected(base, precision, theta, factor, found.factor)
     return Mode(
         mean / scale,
         factor / scale[:, None],
         objective.ridge * objective.share(theta) * scale**2,
         found.converged,
+        (given, found),
         uncertainty.size_variance(objective, mean, precision),
     )
 
@@ -200,11 +244,13 @@ def at_ridge(
     radius: Float[Array, ""] | None,
     optimizer: optax.GradientTransformation | None,
     stopping: Stopping,
+    solution: Solution | None = None,
 ) -> Mode:
     """The minimiser within the radius. Of the θ that fit equally well, it is the shortest."""
     constant, minimised, ridge = jax.lax.stop_gradient, objective, objective.ridge
     if radius is None:
-        solution = minimise(constant(objective), jnp.zeros_like(ridge), optimizer, stopping)
+        start = jnp.zeros_like(ridge)
+        solution = solution or minimise(constant(objective), start, optimizer, stopping)
     else:
         steps = len(ridge) // shape[-1]
         solution, minimised = minimise_within(objective, radius, steps, optimizer, stopping)
@@ -219,5 +265,6 @@ def at_ridge(
         uncertainty.covariance_factor(objective, theta, free),
         ridge,
         solution.converged,
+        solution,
         unseen=safe_divide(free @ free.T, ridge),
     )

@@ -98,7 +98,8 @@ def objective_of(
     ridge = jnp.zeros(flat.shape[1], flat.dtype)
     labels, weights = jnp.where(skipped, 0.5, labels), jnp.where(skipped, 0, weights)
     fixed, stride = jax.lax.stop_gradient(flat), max(1, len(flat) // SAMPLE_ROWS)
-    sizes = safe_divide(jnp.abs(fixed), usual_sizes(fixed[::stride], weights[::stride] > 0))
+    usual = usual_sizes(fixed[::stride], weights[::stride] > 0)
+    sizes = jnp.abs(fixed) * safe_divide(jnp.ones_like(usual), usual)
     return Objective(flat, labels, weights, ridge, jnp.log(sizes.max(1, initial=1)))
 
 

@@ -20,8 +20,8 @@ from regime_jax.reward.descent import (
 )
 from regime_jax.reward.likelihood import SAMPLE_ROWS, Objective
 
-# The first Hessian comes from about this many rows for each feature, if that is above SAMPLE_ROWS.
-SKETCH_ROWS = 20
+# The first Hessian comes from at least this many rows for each feature, and one row in so many.
+SKETCH_ROWS, SKETCH_SHARE = 20, 6
 # A Hessian costs as much as several steps, so it is recomputed only this often.
 NEWTON_PERIOD = 10
 EXTREME_ROW = 100
@@ -68,7 +68,8 @@ def quasi_newton(objective: Objective) -> optax.GradientTransformation:
     """
 
     def init(theta: Float[Array, "D"]) -> Progress:
-        sample = objective.thinned(max(SKETCH_ROWS * len(theta), SAMPLE_ROWS))
+        rows = max(SKETCH_ROWS * len(theta), SAMPLE_ROWS, len(objective.labels) // SKETCH_SHARE)
+        sample = objective.thinned(rows)
         zero = jnp.zeros_like(theta)
         memory = Secant(sample.factor(theta), zero, zero, jnp.array(False))
         # Most fits start at 0, and a pass over the data is a tenth of an easy fit.

@@ -28,20 +28,22 @@ def within_walls(
     objective: Objective,
     theta: Float[Array, "D"],
     factor: Float[Array, "D D"],
+    rough: Float[Array, "D D"],
     features: Bool[Array, "D"],
     clearance: float | None = None,
 ) -> tuple[Float[Array, "D"], Float[Array, "D D"]]:
     """The mean and the factor once the walls cut off the Laplace approximation at the mode `theta`.
 
-    Only these `features`, which have unit size, make a row extreme. With a `clearance`, the mean is
-    kept that many standard deviations from each wall, so that samples do not cross it.
+    The mean needs only a `rough` factor. Only these `features`, which have unit size, make a row
+    extreme. With a `clearance`, the mean is kept that many standard deviations from each
+    wall, so that samples do not cross it.
     """
     decisive = ((objective.labels == 0) | (objective.labels == 1)) & (objective.weights > 0)
     extreme = decisive & (jnp.any((jnp.abs(objective.differences) > EXTREME) & features, 1))
 
-    def corrected() -> Float[Array, "D 1+D"]:
+    def corrected() -> tuple[Array, Array]:
         rows = objective.differences * (2 * objective.labels - 1)[:, None]
-        places, found, covered = _nearest(*jax.lax.stop_gradient((rows, theta, factor)), extreme)
+        places, found, covered = _nearest(*jax.lax.stop_gradient((rows, theta, rough)), extreme)
         rest = objective._replace(weights=jnp.where(covered, 0, objective.weights))
         margins = objective.differences @ theta
         wider = rest.factor(theta, margins)
@@ -49,8 +51,8 @@ def within_walls(
         mean, wider = jax.lax.scan(cut, (mean, wider), rows[places] * found[:, None])[0]
         # Among many walls, the few that were handled may push the mean through another.
         rises = objective.losses(objective.differences @ mean) - objective.losses(margins)
-        sound = objective.weights @ rises < WALLS
-        return jnp.where(found.any() & sound, jnp.c_[mean, wider], jnp.c_[theta, factor])
+        sound = found.any() & (objective.weights @ rises < WALLS)
+        return jnp.where(sound, mean, theta), jnp.where(sound, wider, factor)
 
     def cut(
         normal: tuple[Array, Array], row: Float[Array, "D"]
@@ -70,8 +72,7 @@ def within_walls(
 
     if not len(extreme):
         return theta, factor
-    both = when(extreme.any(), corrected, jnp.c_[theta, factor])
-    return both[:, 0], both[:, 1:]
+    return when(extreme.any(), corrected, (theta, factor))
 
 
 def _nearest(

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from regime_jax._core.centring import centred
+from regime_jax._core.padding import padded
 from regime_jax.interfaces import Queries
 from regime_jax.io.tables import csv_text
 from regime_jax.pipeline.learner import Learner
@@ -20,7 +21,6 @@ from regime_jax.study.episodes import Episode, check_page_size
 from regime_jax.study.recorded import Recordings, read_pool
 from regime_jax.study.source import Source
 from regime_jax.study.store import Pair, Study, read_arrays, write_arrays, write_text
-from regime_jax.study.weights import padded
 from regime_jax.worlds.recorded import Recorded
 
 POOL = "rounds/pool.npz"
@@ -47,8 +47,8 @@ class PoolSource(Source):
     def world(self) -> Recorded:
         # Centred in double precision: a large common offset would swamp float32 differences.
         features = jnp.asarray(centred(self.recordings.totals()), float)
-        asked = padded(np.zeros((0, 2)) if self.asked is None else self.asked, -1)
-        return Recorded(features, jnp.asarray(asked, jnp.int32))
+        asked = np.zeros((0, 2), int) if self.asked is None else self.asked
+        return Recorded(features, padded(asked, -1, np.int32))
 
     def store(self, folder: Path) -> None:
         write_arrays(folder / POOL, vars(self.recordings))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from regime_jax._core.padding import LEAST_ROOM, padded
 from regime_jax.design.ranking import ranking
 from regime_jax.io.storage import load, save
 from regime_jax.pipeline.answers import Answers
@@ -27,7 +28,6 @@ from regime_jax.study.history import LABELS
 from regime_jax.study.ledger import read_history
 from regime_jax.study.source import Source
 from regime_jax.study.store import Study
-from regime_jax.study.weights import LEAST_ROOM, padded
 from regime_jax.worlds.making import resolve
 
 STATE = "rounds/state.npz"
@@ -111,7 +111,7 @@ def _unasked(dynamics: Dynamics) -> State:
 def _answers(study: Study) -> Answers:
     """Every question, told all of its labellers' answers. The files are the only record."""
     standing, ids = read_history(study.folder).standing, study.ids()
-    differences = jnp.asarray(padded(study.differences(), 0), float)
+    differences = padded(study.differences(), 0)
     asked = dataclasses.replace(
         Answers.empty(len(differences), differences.shape[1:]),
         differences=differences,
@@ -123,6 +123,5 @@ def _answers(study: Study) -> Answers:
         return asked
     rows, labels = map(np.array, zip(*told, strict=True))
     # Padding repeats an answered question with no label, which changes nothing.
-    places = jnp.asarray(padded(rows, rows[0]), jnp.int32)
-    given = jnp.asarray(padded(labels, np.nan), float)
+    places, given = padded(rows, rows[0], np.int32), padded(labels, np.nan)
     return asked.with_labels(places, differences[places], given)

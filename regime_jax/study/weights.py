@@ -13,7 +13,6 @@ from regime_jax.study.accuracy import held_out_accuracy
 
 # With fewer pairs than this, an accuracy says nothing.
 LEAST_PAIRS = 5
-LEAST_ROOM = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +35,6 @@ class Weights:
     notes: list[str]
 
 
-def padded(rows: np.ndarray, fill: float) -> np.ndarray:
-    """Room for a round number of rows, so that a few more labels need no new compilation."""
-    room = max(LEAST_ROOM, 2 ** len(rows).bit_length())
-    return np.concatenate([rows, np.full((room - len(rows), *rows.shape[1:]), fill, float)])
-
-
 def weigh(
     names: Sequence[str],
     differences: Float[np.ndarray, "n d"],
@@ -59,8 +52,8 @@ def weigh(
     """
     if fit is None:
         with jax.enable_x64():
-            rows = padded(differences, 0), padded(labels, np.nan)
-            fit = jax.device_get(fit_reward(*rows, weights=padded(counts, 0), ridge=ridge))
+            rows = np.asarray(differences, float), np.asarray(labels, float)
+            fit = jax.device_get(fit_reward(*rows, weights=counts, ridge=ridge))
     theta, errors, penalty = (
         np.asarray(x, float) for x in (fit.theta, fit.standard_errors, fit.ridge)
     )
