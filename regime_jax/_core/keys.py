@@ -16,7 +16,7 @@ from regime_jax._core.tracing import kernel
 
 def philox(key: PRNGKeyArray) -> PRNGKeyArray:
     """Relabel a key's first 64 bits as a Philox key, to draw from."""
-    return jax.random.wrap_key_data(jnp.resize(jax.random.key_data(key), 2), impl="philox4x32")
+    return jax.random.wrap_key_data(jnp.resize(jax.random.key_data(key), (2,)), impl="philox4x32")
 
 
 @kernel()

@@ -86,12 +86,12 @@ class Points(NamedTuple):
 
 
 class Picks(NamedTuple):
-    """The pairs of one shortlist. Rows from `count` on have no information and no noise."""
+    """The pairs of one shortlist. Rows from `made` on have no information and no noise."""
 
     pairs: Int[Array, "B 2"]
     information: Float[Array, "B"]
     noise: Float[Array, "B"]
-    count: Int[Array, ""]
+    made: Int[Array, ""]
 
 
 @kernel("pairs", "score")
@@ -123,11 +123,11 @@ def greedy_pairs(
         repeats = met.counts(places, places)
         wanted = jnp.minimum(pairs - done, block)
         picks = _pick(take(points, places), jnp.minimum(repeats, repeats.T), score, wanted, block)
-        picks, done_now = picks._replace(pairs=places[picks.pairs]), done + picks.count
+        picks, done_now = picks._replace(pairs=places[picks.pairs]), done + picks.made
         return (
             done_now,
             when(done_now < pairs, lambda: _after(points, picks), points),
-            met.after(picks.pairs, jnp.arange(block) < picks.count),
+            met.after(picks.pairs, jnp.arange(block) < picks.made),
             jax.lax.dynamic_update_slice_in_dim(chosen, picks.pairs.astype(int), done, 0),
         )
 
@@ -186,8 +186,8 @@ def _pick(
         place = _places_of_best(scores.ravel())
         one, other = jnp.divmod(place, size)
         best, chosen = scores[one, other], take(seen, (one, other))
-        least = jnp.where(picks.count > 0, least, jnp.minimum(best, WORTHWHILE * best))
-        taken = (picks.count < wanted) & ~(best < least)
+        least = jnp.where(picks.made > 0, least, jnp.minimum(best, WORTHWHILE * best))
+        taken = (picks.made < wanted) & ~(best < least)
         root = safe_sqrt(chosen.shrinkage)
         along = root * (variance[one] - variance[other]) / 2
         towards = root * (influence[one] - influence[other] - root * chosen.influence * along)
@@ -195,11 +195,15 @@ def _pick(
         # The less noise decides a label, the more a pair with a like trajectory would echo it.
         noise = softening(jnp.sum((points.before[one] - points.before[other]) ** 2))
         pair = jnp.stack([one, other]).astype(picks.pairs.dtype)
-        row = jnp.where(taken, picks.count, block)
-        new = zip(picks[:3], (pair, chosen.shrinkage / left, noise), strict=True)
-        picks = Picks(*(rows.at[row].set(x, mode="drop") for rows, x in new), picks.count + taken)
+        row = jnp.where(taken, picks.made, block)
+        picks = Picks(
+            picks.pairs.at[row].set(pair, mode="drop"),
+            picks.information.at[row].set(chosen.shrinkage / left, mode="drop"),
+            picks.noise.at[row].set(noise, mode="drop"),
+            picks.made + taken,
+        )
         return (
-            taken & (picks.count < wanted),
+            taken & (picks.made < wanted),
             picks,
             least,
             variance,

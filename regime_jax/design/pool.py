@@ -5,6 +5,8 @@ of some targets. A label counts for its expected Fisher information, so a forego
 asked.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,7 +71,7 @@ def pick_pairs(
         asked = padded(asked, -1, jnp.int32)
     if (differences is None) != (labels is None):
         raise ValueError("differences and labels must be given together")
-    units = value_units(features) if posterior is None or targets is features else None
+    units: Any = value_units(features) if posterior is None or targets is features else None
     if posterior is None:
         posterior = _belief(features.shape[1:], units, differences, labels)
     elif labels is not None:

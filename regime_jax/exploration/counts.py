@@ -78,7 +78,7 @@ class Counts:
             counts, path = explore_in_batches(key, world, numbers, self, Counts._optimist)
             episodes = episodes_along(world, path)
             # The features carry gradients, which the loop does not.
-            known = {"features": self._features_with(episodes), "offset": self.offset}
+            known: Any = {"features": self._features_with(episodes), "offset": self.offset}
             return dataclasses.replace(counts, optimism=self.optimism, **known), episodes
         # A Python environment's steps cost more than plans do, so each episode gets a new one.
         roll = world.roller()

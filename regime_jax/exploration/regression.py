@@ -188,7 +188,8 @@ class Regression:
         return MDP(*tables, widths=widths, offset=self.offset)
 
     def _regressed(self, prior: Float[Array, "r r"]) -> tuple[LowRank, Float[Array, "T A S"]]:
-        return regress(self.basis, *map(self._over_steps, (self.visits, self.moments)), prior)
+        visits, moments = self._over_steps(self.visits), self._over_steps(self.moments)
+        return regress(self.basis, visits, moments, prior)
 
     def _over_steps(self, table: Float[Array, "H *rest"]) -> Float[Array, "T *rest"]:
         """Pool a table's steps, where that is allowed."""

@@ -213,6 +213,8 @@ _COMPILED = kernel("budgets", "traced")(_labelled_states), kernel()(finish_stage
 def _scored(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Any, Any, Estimate, Estimate]:
     """V* and the gap, which may be NaN, and the returns of random actions and of the policy."""
     truth = None if callable(task.theta) else task.mdp.exact
+    best: Any
+    gap: Any
     if truth is not None and hasattr(policy, "table"):
         values, regrets = evaluate(truth, task.theta, policy)
         best, gap = values[0], normalised_gap(*regrets[1:])
@@ -248,7 +250,7 @@ def _result(
         episodes_used=outcome.dynamics.episodes,
         rounds=state.rounds,
         converged=outcome.fit.converged.all(),
-        separated=outcome.fit.separable.any(),
+        separated=jnp.asarray(outcome.fit.separable).any(),
         rank=outcome.fit.rank.sum(),
         model_error=outcome.model_error,
         model_suspect=outcome.model_suspect | ~(sound_model & jnp.isfinite(uniform.mean)),

@@ -269,7 +269,7 @@ class LandmarkModel:
             action = draw(distribution(step, state), noise[0])
             chances = self.probabilities[:, action, state]
             successor = self.successors[draw(chances, noise[1]), action, state]
-            return (successor, weight * sums[-1]), (action, state, weight)
+            return (successor, weight * chances.sum()), (action, state, weight)
 
         noise = jax.random.uniform(jax.random.key(0), (self.horizon, WALKS, 2), jnp.float32)
         return jax.lax.scan(

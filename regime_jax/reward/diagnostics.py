@@ -3,7 +3,7 @@
 Both are properties of the data, and do not depend on the ridge or on the weights' sizes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,9 @@ COLLINEAR = 1e3
 # A row this many times the usual size would hide the others from the checks above.
 EXTREME = 10
 
+# The number of dimensions that some rows miss, and each feature's part in those.
+Missed = tuple[Float[Array, ""], Float[Array, "D"]]
+
 
 class Diagnosis(NamedTuple):
     rank: Int[Array, ""]
@@ -46,27 +49,30 @@ def diagnose(
     rows = objective.differences
     used = (objective.weights > 0).astype(rows.dtype)
     overlapping = used * ~certain_rows(objective, used)
-    moments = gram(rows, used)
-    whitening = inverse_root(moments, jnp.zeros_like(objective.ridge))
+    sizes = jnp.sqrt(used @ rows**2)
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    none = jnp.zeros_like(sizes[0]), jnp.zeros_like(sizes)
 
-    def missed() -> tuple[Float[Array, "2"], Float[Array, "2 D"]]:
-        """The dimensions that each set of rows misses, and each feature's part in those."""
-        sizes = jnp.sqrt(jnp.diagonal(moments))
-        sizes = jnp.where(sizes > 0, sizes, 1)
+    def missed(last: tuple[Missed, Array], some: Float[Array, "N"]) -> tuple[Any, Missed]:
+        def computed() -> Missed:
+            moments = gram(rows, some)
+            whitening = inverse_root(moments, none[1])
 
-        def one(some: Float[Array, "N"]) -> tuple[Array, Array]:
-            def computed() -> tuple[Array, Array]:
-                whitened, axes = _whitened(rows, some, sizes)
-                return _nullity(whitened), jnp.sum(_null_space(whitened, axes) ** 2, 1)
+            def counted() -> Missed:
+                whitened = gram(rows @ whitening, some)
+                basis = _null_space(whitened, whitening * sizes[:, None])
+                return _nullity(whitened), jnp.sum(basis**2, 1)
 
-            return when(some.any(), computed, (len(sizes) + 0 * sizes[0], jnp.ones_like(sizes)))
+            return when(collinear(whitening, jnp.diagonal(moments)), counted, none)
 
-        return jax.lax.map(one, jnp.stack([used, overlapping]))
+        found = when(some.any() & jnp.any(some != last[1]), computed, last[0])
+        found = jax.tree.map(lambda *both: jnp.where(some.any(), *both), found, everything)
+        return (found, some), found
 
-    doubtful = collinear(whitening, jnp.diagonal(moments)) | jnp.any(overlapping != used)
-    none = jnp.zeros((2, rows.shape[1]), rows.dtype)
     # Only the flags need an eigendecomposition, so a run, which reads none, compiles none.
-    nullities, (unseen, unbounded) = when(doubtful, missed, (none[:, 0], none))
+    everything = none[0] + len(sizes), none[1] + 1
+    sets = jnp.stack([used, overlapping])
+    nullities, (unseen, unbounded) = jax.lax.scan(missed, (everything, 0 * used), sets)[1]
     # Leaving out the certain rows frees the separated directions. The doubling keeps one unbeaten
     # team from implicating the rest of a league, whose common level was free already.
     separated = unbounded > jnp.minimum(2 * unseen, (1 + unseen) / 2) + INVOLVED
@@ -98,17 +104,6 @@ def collinear(factor: Float[Array, "D D"], diagonal: Float[Array, "D"]) -> Bool[
     return jnp.any((jnp.sum(factor**2, 1) * diagonal > COLLINEAR) | (diagonal == 0))
 
 
-def _whitened(
-    rows: Float[Array, "N D"], used: Float[Array, "N"], sizes: Float[Array, "D"]
-) -> tuple[Float[Array, "D D"], Float[Array, "D D"]]:
-    """The used rows' moments along axes that whiten them, and those axes in units of the `sizes`.
-
-    Whitening doubles the digits, so float32 can tell correlated features from equal ones.
-    """
-    whitening = inverse_root(gram(rows, used), jnp.zeros_like(sizes))
-    return gram(rows @ whitening, used), whitening * sizes[:, None]
-
-
 def _nullity(moments: Float[Array, "D D"]) -> Float[Array, ""]:
     """The number of eigenvalues below `UNSEEN`, from one Cholesky factorisation."""
     factor = inverse_root(moments, jnp.full(len(moments), UNSEEN, moments.dtype))
@@ -126,7 +121,11 @@ def _nullity(moments: Float[Array, "D D"]) -> Float[Array, ""]:
 
 @one_at_a_time
 def _null_space(moments: Float[Array, "D D"], axes: Float[Array, "D D"]) -> Float[Array, "D D"]:
-    """An orthonormal basis, padded with zero columns, of the directions that the rows miss."""
+    """An orthonormal basis, padded with zero columns, of the directions that the rows miss.
+
+    `moments` are the rows' along the whitening `axes`. Whitening first doubles the digits, so that
+    float32 can tell correlated features from equal ones.
+    """
     values, directions = jnp.linalg.eigh(moments)
     return jnp.linalg.qr(axes @ directions)[0] * (values < UNSEEN)
 
@@ -144,6 +143,7 @@ def free_directions(objective: Objective, factor: Float[Array, "D D"]) -> Float[
             objective.differences * jnp.minimum(EXTREME * jnp.exp(-objective.log_sizes), 1)[:, None]
         )
         used = (objective.weights > 0).astype(rows.dtype)
-        return _null_space(*_whitened(rows, used, jnp.ones_like(diagonal)))
+        whitening = inverse_root(gram(rows, used), jnp.zeros_like(diagonal))
+        return _null_space(gram(rows @ whitening, used), whitening)
 
     return when(lost & collinear(factor, diagonal), basis, jnp.zeros_like(factor))

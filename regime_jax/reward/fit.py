@@ -123,7 +123,8 @@ def fit_reward(
         ),
         checks.count("max_iterations", max_iterations),
     )
-    data, settings = (differences, labels, weights), (ridge, radius, scale, optimizer, stopping)
+    data = differences, labels, weights
+    settings: tuple[Any, Any, Any, Any, Stopping] = ridge, radius, scale, optimizer, stopping
 
     def whole(solved: Solved | None = None) -> Fit:
         # A kernel of its own is compiled once for all the ways of fitting the same shapes.
