@@ -17,7 +17,7 @@ from regime_jax._core.linalg import safe_divide
 from regime_jax._core.tracing import record
 from regime_jax.exploration.optimism import Optimism, Optimist, episode_noise
 from regime_jax.mdp.finite import MDP
-from regime_jax.mdp.policies import restricted
+from regime_jax.mdp.policies import choose, restricted
 from regime_jax.mdp.rollouts import Path, path_roller
 
 Statistics = TypeVar("Statistics")
@@ -26,6 +26,9 @@ Statistics = TypeVar("Statistics")
 SMALLEST, LARGEST = 64, 4
 # Within those limits, it is this many times the visits of a typical pair on the plan's path.
 REVISITS = 4
+# A plan's temperature, as a share of a typical step's bonus. Under a greedy one a whole batch would
+# pile onto one pair.
+SOFTNESS = 0.4
 # A batch runs in blocks of one width: this share of all the episodes, within these limits. The
 # width changes only the speed.
 BLOCKS, NARROWEST, WIDEST = 64, 4, 256
@@ -68,7 +71,11 @@ def explore_in_batches(
             scores = plan(planner).scores
             values = restricted(scores[0], world.allowed).max(0)
             value = safe_divide(planner.starts @ values, planner.starts.sum())
-            table = jax.vmap(optimism.probabilities, (0, None))(scores, world.allowed)
+            if optimism.paper:
+                table = jax.vmap(optimism.probabilities, (0, None))(scores, world.allowed)
+                return Batch(table, number + 1)
+            soft = jax.vmap(choose, (0, None, None))
+            table = soft(scores, SOFTNESS * value / world.horizon, world.allowed)[1]
             return Batch(table, number + batch_size(optimism, number, value))
 
         due = ((number >= batch.until) | (number == 0)) & (number < numbers.stop)
@@ -96,8 +103,6 @@ def explore_in_batches(
 
 def batch_size(optimism: Optimism, done: Array, value: Float[Array, ""]) -> Int[Array, ""]:
     """How many episodes a plan serves, from its `value`: the bonuses that it expects to collect."""
-    if optimism.paper:
-        return jnp.ones((), jnp.int32)
     # A pair's bonus is β / √visits.
     visits = (optimism.bonus * optimism.horizon) ** 2 / jnp.maximum(value**2, 1e-12)
     size = jnp.clip(REVISITS * visits, done // SMALLEST, done // LARGEST)
