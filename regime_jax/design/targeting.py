@@ -11,8 +11,8 @@ from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
-PLAUSIBLE = 128
-RUNS = 4
+PLAUSIBLE = 64
+RUNS = 8
 # A round runs this many episodes for each pair that it picks, within these limits.
 EPISODES_PER_PAIR = 8
 FEWEST_EPISODES = 1024
