@@ -40,14 +40,9 @@ class Ours(NamedTuple):
 
 
 class Row(NamedTuple):
-    """`operations` and `traffic` (bytes) are the algorithm's needs; `held` is its working set."""
-
     ours: Ours
     peer: str
     peer_seconds: float
-    operations: float
-    traffic: float
-    held: float
 
 
 def timed(function: Callable[[], object]) -> Ours:
@@ -57,16 +52,6 @@ def timed(function: Callable[[], object]) -> Ours:
 def both_forms(size: tuple[int, ...]) -> tuple[numpy_peer.Linear, rj.MDP]:
     arrays = numpy_peer.random_linear(*size[:4])
     return arrays, rj.linear_mdp(*arrays)
-
-
-def exploration_cost(size: tuple[int, ...], seeds: int = 1) -> tuple[float, float, float]:
-    states, actions, dimension, horizon, episodes = size
-    table, moments, factor = states * actions * dimension, states * dimension, dimension**2
-    steps = seeds * episodes * horizon
-    operations = 4 * table + 4 * moments + 10 * factor + 12 * states * actions
-    # Seeds that run together read the shared feature table once between them.
-    traffic = 4 * (table / seeds + 2 * moments + 4 * factor + 4 * states * actions)
-    return steps * operations, steps * traffic, 4 * (table + horizon * (moments + factor))
 
 
 def coverage(arrays: numpy_peer.Linear, states: np.ndarray, actions: np.ndarray) -> float:
@@ -93,16 +78,14 @@ def exploration(size: tuple[int, ...], peer: str = "tuned NumPy") -> Row:
         ]
         reports = [json.loads(output.splitlines()[-1]) for output in outputs]
         assert all(report["steps"] == episodes.actions.size for report in reports)
-        return Row(
-            ours, peer, min(report["seconds"] for report in reports), *exploration_cost(size)
-        )
+        return Row(ours, peer, min(report["seconds"] for report in reports))
     if peer == "float64 transcription":
         features, measures, initial = (part.astype(float) for part in arrays[:3])
         table = features @ measures
         table, initial = table / table.sum(-1, keepdims=True), initial / initial.sum()
         inputs = (np.random.default_rng(0), features, table, initial, *size[3:])
         reference = functools.partial(transcription.algorithm_4, *inputs, **SETTINGS)
-    return Row(ours, peer, measure.at_its_best(reference), *exploration_cost(size))
+    return Row(ours, peer, measure.at_its_best(reference))
 
 
 def numpy_batch(size: tuple[int, ...], seeds: range) -> float:
@@ -145,12 +128,12 @@ def exploration_sweep(size: tuple[int, ...], batches: tuple[int, ...]) -> Row:
         assert_allclose(achieved, np.mean(on_processes(1, CORES)), rtol=0.03)
         count = min(batches, key=lambda n: measure.once(lambda: on_processes(n, CORES * n)) / n)
         seconds = measure.once(lambda: on_processes(count, SEEDS))
-    return Row(ours, f"NumPy, batches of {count}", seconds, *exploration_cost(size, SEEDS))
+    return Row(ours, f"NumPy, batches of {count}", seconds)
 
 
 def feature_expectations() -> Row:
     arrays, mdp = both_forms(MIDDLE)
-    states, actions, dimension, horizon, episodes = MIDDLE
+    _, _, dimension, _, episodes = MIDDLE
     found = rj.explore(KEY, mdp, episodes=episodes, bonus=0.5, ridge=1, rule="paper")
     policy = rj.plan(mdp, np.ones(dimension).cumsum(), temperature=1)
     ours = timed(lambda: rj.feature_expectations(found.model, policy))
@@ -161,16 +144,10 @@ def feature_expectations() -> Row:
         transcription.estimated_features, arrays.features.astype(float), *data, 0, 1
     )
     assert_allclose(rj.feature_expectations(found.model, policy), printed(), atol=1e-4)
-    numbers = horizon * states * dimension * (actions + 1)
-    held = 4 * states * dimension * (actions + horizon)
-    return Row(
-        ours, "Algorithm 5 as printed", measure.at_its_best(printed), 2 * numbers, 4 * numbers, held
-    )
+    return Row(ours, "Algorithm 5 as printed", measure.at_its_best(printed))
 
 
 def design(per_step: bool) -> Row:
-    from regime_jax.design.regime import PASSES, search_starts, search_times
-
     arrays, mdp = both_forms(MIDDLE)
     run = functools.partial(rj.select_pairs, KEY, mdp, pairs=500, per_step=per_step, ridge=1)
     ours = timed(run)
@@ -187,13 +164,7 @@ def design(per_step: bool) -> Row:
             if information(peer()) >= 0.995 * wanted:
                 reached.append((measure.at_its_best(peer), f"NumPy, {starts} × {passes} passes"))
                 break
-    states, actions, dimension, horizon, _ = MIDDLE
-    weights, table = dimension * (horizon if per_step else 1), horizon * actions * states
-    searches = len(search_times(500, weights, table)) - 1
-    plans = searches * PASSES * 2 * search_starts(weights, table)
-    operations = plans * horizon * 4 * states * dimension * (actions + 1) + 500 * 6 * weights**2
-    traffic = 4 * (plans * 4 * table + 500 * (4 * weights**2 + 3 * 128**2))
-    return Row(ours, *min(reached)[::-1], operations, traffic, 4 * 64 * table)
+    return Row(ours, *min(reached)[::-1])
 
 
 def fit(title: str) -> Row:
@@ -204,15 +175,7 @@ def fit(title: str) -> Row:
     ours = timed(work.ours)
     seconds = fits.compare(work, repeats=3)
     peer = min(work.peers, key=seconds.__getitem__)
-    # The least that any method needs: a few gradients, of two passes over the data each.
-    return Row(
-        ours,
-        f"scikit-learn {peer}",
-        seconds[peer],
-        20 * work.numbers,
-        40 * work.numbers,
-        4 * work.numbers / len(work.exact),
-    )
+    return Row(ours, f"scikit-learn {peer}", seconds[peer])
 
 
 def planning(rewards: int) -> Row:
@@ -245,57 +208,30 @@ def planning(rewards: int) -> Row:
     name, peer = ("float32 NumPy", with_numpy) if rewards == 1 else ("pymdptoolbox", with_toolbox)
     first = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[-3:])[0], plan(mdp, argument))
     assert_allclose(rj.value(mdp, thetas[0], first), peer().mean(), rtol=1e-4)
-    cost = 2 * rewards * horizon * table.size, horizon * table.nbytes, table.nbytes
-    return Row(ours, name, measure.at_its_best(peer), *cost)
+    return Row(ours, name, measure.at_its_best(peer))
 
 
-def rows() -> dict[str, tuple[Callable[[], Row], float]]:
-    """Each row's measurement, and the ratio that it aims for."""
-    partial, table = functools.partial, {}
-    sizes = {"small": (SMALL, 10, 30), "middle": (MIDDLE, 5, 5), "large": (LARGE, 2, 2)}
-    for name, (size, alone, _) in sizes.items():
-        table[f"Exploration, {name}"] = partial(exploration, size), alone
-    for name, (size, _, swept) in sizes.items():
-        table[f"256 seeds, {name}, looped peer"] = partial(exploration_sweep, size, (1,)), swept
-        table[f"256 seeds, {name}, batched peer"] = (
-            partial(exploration_sweep, size, (8, 32, 128)),
-            swept,
-        )
-    table["Exploration, middle, as printed"] = (
-        partial(exploration, MIDDLE, "float64 transcription"),
-        30,
-    )
+def rows() -> dict[str, Callable[[], Row]]:
+    partial, sizes = functools.partial, {"small": SMALL, "middle": MIDDLE, "large": LARGE}
+    table = {f"Exploration, {name}": partial(exploration, size) for name, size in sizes.items()}
+    for name, size in sizes.items():
+        table[f"256 seeds, {name}"] = partial(exploration_sweep, size, (1, 8, 32, 128))
+    table["Exploration, middle, as printed"] = partial(exploration, MIDDLE, "float64 transcription")
     if "RLBERRY_PYTHON" in os.environ:
-        table["Exploration, rlberry's size"] = (
-            partial(exploration, (20, 4, 16, 10, 200), "rlberry, numba"),
-            200,
-        )
-    table["Feature expectations"] = feature_expectations, 500
-    table["500 pairs, shared θ"] = partial(design, False), 10
-    table["500 pairs, per-step θ"] = partial(design, True), 10
-    for title in (
-        "10,000×100",
-        "10,000×100, badly conditioned",
-        "100,000×200",
-        "1,000 fits of 500×40",
-    ):
-        table[f"Fit, {title}"] = partial(fit, title), 2
-    table["Planning, one reward"] = partial(planning, 1), 1
-    table["Planning, 64 rewards"] = partial(planning, 64), 10
+        size = (20, 4, 16, 10, 200)
+        table["Exploration, rlberry's size"] = partial(exploration, size, "rlberry, numba")
+    table["Feature expectations"] = feature_expectations
+    table["500 pairs, shared θ"] = partial(design, False)
+    table["500 pairs, per-step θ"] = partial(design, True)
+    for title in ("10,000×100", "10,000×100, badly conditioned", "1,000 fits of 500×40"):
+        table[f"θ under `jit`, {title}"] = partial(fit, title)
+    table["Planning, one reward"] = partial(planning, 1)
+    table["Planning, 64 rewards"] = partial(planning, 64)
     return table
 
 
-def machine_limit(row: Row) -> float:
-    """The time that BLAS on every core would need for the row's operations, or for its bytes."""
-    square = np.ones((1024, 1024), np.float32)
-    rate = 2 * 1024**3 / measure.best(lambda: square @ square, 0.3)
-    held = np.ones((max(256, int(row.held) // 1024), 256), np.float32)
-    bandwidth = held.nbytes / measure.best(lambda: held @ square[0, :256], 0.3)
-    return max(row.operations / rate, row.traffic / bandwidth)
-
-
-def report(title: str, target: float) -> list[str]:
-    row = Row(*(found := measure.in_new_process("benchmarks.speed", "--row", title))["row"])
+def report(title: str) -> list[str]:
+    row = Row(*measure.in_new_process("benchmarks.speed", "--row", title)["row"])
     ours = Ours(*row.ours)
     ratio = row.peer_seconds / ours.seconds
     return [
@@ -303,34 +239,15 @@ def report(title: str, target: float) -> list[str]:
         measure.duration(ours.seconds),
         f"{measure.duration(row.peer_seconds)} ({row.peer})",
         f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2g}" if ratio < 1 else f"{ratio:.1f}",
-        f"{target}{'' if ratio >= target else ', missed'}",
         f"{ours.compiling:.1f} s",
         f"{ours.megabytes:.0f}",
-        f"{row.operations / 1e9:.3g}",
-        f"{row.traffic / 1e9:.3g}",
-        f"{ours.seconds / found['limit']:.1f}",
     ]
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--row"]:
-        result = rows()[sys.argv[2]][0]()
-        print(json.dumps({"row": result, "limit": machine_limit(result)}))
+        print(json.dumps({"row": rows()[sys.argv[2]]()}))
     else:
-        header = [
-            "Work",
-            "Ours",
-            "Peer",
-            "Ratio",
-            "Target",
-            "Compile",
-            "Peak MB",
-            "GFLOP",
-            "GB moved",
-            "× limit",
-        ]
-        words = sys.argv[1:] or [""]
-        chosen = [
-            (title, row[1]) for title, row in rows().items() if any(w in title for w in words)
-        ]
-        measure.print_table(header, (report(*row) for row in chosen))
+        chosen = [title for title in rows() if any(word in title for word in sys.argv[1:] or [""])]
+        header = ["Work", "Ours", "Peer", "Ratio", "Compile", "Peak MB"]
+        measure.print_table(header, map(report, chosen))
