@@ -123,7 +123,8 @@ def test_a_second_round_of_regime_goes_on_from_the_first():
     # Comparisons that pin down all but the last weight leave only that to ask about.
     rows = 1e3 * jnp.eye(4)[:3]
     known = rj.Knowledge(TASK.mdp, state.posterior, rows, jnp.ones(3), opening=False)
-    chosen = learner.asking.chooser.choose(KEY, known, 1).differences[0, 3]
+    choice = learner.asking.chooser.choose(KEY, known, 1)
+    chosen = np.diff(choice.features[choice.pairs[0], 3])[0]
     widest = [rj.value(TASK.mdp, x, rj.plan(TASK.mdp, x)) for x in (np.eye(4)[3], -np.eye(4)[3])]
     assert abs(chosen) == pytest.approx(float(sum(widest)), rel=0.01)
 

@@ -43,7 +43,8 @@ def test_format_1s_results_settings_and_continuous_explorations_open():
     task, result = rj.envs.river_swim(horizon=4), saved["result"]
     assert rj.gap(task.mdp, task.theta, result.policy) == pytest.approx(float(result.gap), abs=1e-6)
     again = rj.run(KEY, task, saved["config"].replace(episodes=10))
-    assert again.gap == pytest.approx(float(result.gap), abs=1e-5)
+    assert again.labels_used == result.labels_used
+    assert again.optimal_value == pytest.approx(float(result.optimal_value), abs=1e-5)
     assert len(rj.plots.run_report(task, result).axes) == 2
     resumed = rj.explore(KEY, walk(), episodes=4, resume=saved["exploration"]).trajectories
     assert_array_equal(resumed.actions, rj.explore(KEY, walk(), episodes=8).trajectories.actions)

@@ -245,7 +245,8 @@ def test_a_pools_later_rounds_compile_nothing(tmp_path, caplog):
 
 def test_a_fit_that_learns_nothing_leaves_no_earlier_result(tmp_path):
     folder = pool_study(tmp_path, "id,speed,cost\na,1,0\nb,2,5\nc,4,1", pairs=3)
-    ids = open_study(folder).ids()
+    # Only one is answered, since three answers could form a cycle and teach nothing.
+    ids = open_study(folder).ids()[:1]
     for word, learned in (("left", True), ("skip", False)):
         rj.study.import_answers(folder, type_answers(folder, dict.fromkeys(ids, word)))
         assert bool(rj.study.fit(folder).saved) == (folder / "ranking.csv").exists() == learned

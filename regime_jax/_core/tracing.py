@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, cast, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Key, PRNGKeyArray
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -92,6 +92,11 @@ def record(cls: type[T]) -> type[T]:
     """Make a frozen dataclass that is a pytree, and that `save` and `load` know by name."""
     RECORDS[cls.__name__] = cls
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def numbered_keys(key: PRNGKeyArray, count: int, start: Any = 0) -> Key[Array, "count"]:
+    """One key for each item. An item's key does not depend on how many others there are."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(count))
 
 
 def scan(

@@ -1,9 +1,9 @@
 """Each round asks what would most change the final policy."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax._core.keys import split
 from regime_jax.design.pool import pick_pairs
 from regime_jax.design.targeting import policy_stakes, targeted_pool
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
@@ -15,7 +15,7 @@ def adaptive(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:
     The plausible policies behave too much alike to make informative pairs. A probing policy goes
     as far as it can in a direction in which θ is uncertain and the stakes are high.
     """
-    for_stakes, for_pool = split(key)
+    for_stakes, for_pool = jax.random.split(key)
     if knowledge.model.costly:
         return plausible_pool(for_stakes, for_pool, knowledge, pairs)
     stakes = policy_stakes(for_stakes, knowledge)

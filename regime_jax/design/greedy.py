@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax._core.keys import split
 from regime_jax._core.linalg import rank_one_update
+from regime_jax._core.tracing import numbered_keys
 
 T = TypeVar("T")
 
@@ -25,4 +25,4 @@ def greedy_design(
         pair, difference = search(key, factor)
         return rank_one_update(factor, difference)[0], (pair, difference)
 
-    return jax.lax.scan(add, jnp.diag(root), split(key, pairs))[1]
+    return jax.lax.scan(add, jnp.diag(root), numbered_keys(key, pairs))[1]

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import philox
 from regime_jax._core.linalg import first_best
 from regime_jax._core.tracing import kernel, public
 from regime_jax.design.greedy import greedy_design
@@ -77,7 +76,7 @@ def _select(
             theta = (factor @ whitened).reshape(shape)
             return reach * jax.vmap(greedy_directions, (None, 0))(model, jnp.stack([-theta, theta]))
 
-        starts = jax.vmap(extremes)(jax.random.normal(philox(key), (STARTS, len(factor))))
+        starts = jax.vmap(extremes)(jax.random.normal(key, (STARTS, len(factor))))
         start = starts[first_best(jax.vmap(length, (0, None))(starts, None))]
         pair = ascend(lambda pair: length(pair, bonus), start, model, radius, STEPS)[0]
         return pair, difference(pair, bonus)

@@ -1,9 +1,9 @@
 """The `mutual-information` baseline (Bıyık, Palan, Landolfi, Losey and Sadigh 2019; APReL)."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax._core.keys import split
 from regime_jax.design.pair_search import Outlook, expected_information, greedy_pairs, softening
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
@@ -18,7 +18,7 @@ def mutual_information(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> P
     The pool is that of the optimal policies of random rewards, which is more varied than one of
     random actions. The pipeline runs it once, when the posterior is still the prior.
     """
-    for_pool, for_pairs = split(key)
+    for_pool, for_pairs = jax.random.split(key)
     posterior = knowledge.posterior
 
     def pick(features: Float[Array, "M *H d"]) -> Int[Array, "N 2"]:

@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from regime_jax._core.batching import anywhere, when
-from regime_jax._core.keys import fold_in, philox
 from regime_jax._core.linalg import fold, low_rank_update, safe_divide, safe_sqrt
 from regime_jax._core.tracing import kernel, take
 from regime_jax.design.meetings import Meetings
@@ -116,7 +115,7 @@ def greedy_pairs(
 
     def search(state: tuple) -> tuple:
         done, points, met, chosen = state
-        anchors = jax.random.randint(philox(fold_in(key, done)), (ANCHORS,), 0, size)
+        anchors = jax.random.randint(jax.random.fold_in(key, done), (ANCHORS,), 0, size)
         # The least used trajectory has a partner that it has not met, if any has.
         anchors = anchors.at[0].set(_places_of_best(-met.uses))
         places = _shortlist(points, met, anchors, leading_copy, score)

@@ -16,7 +16,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.factor import inverse_root
-from regime_jax._core.keys import fold_in, philox
 from regime_jax._core.linalg import first_best, safe_divide, safe_norm
 from regime_jax._core.tracing import kernel, merged, public
 from regime_jax.interfaces import Design, Knowledge, Matches, Model, OptimalFor, World
@@ -129,7 +128,7 @@ def _select(
     def search(carry: tuple, inputs: tuple) -> tuple[tuple, tuple[Array, Array]]:
         (information, kept, chosen), (number, begin, end) = carry, inputs
         factor = inverse_root(information, jnp.ones(size))
-        noise = jax.random.normal(philox(fold_in(key, number)), (starts, size), jnp.float32)
+        noise = jax.random.normal(jax.random.fold_in(key, number), (starts, size), jnp.float32)
         last = (kept[1 : 2 * starts : 2] - kept[: 2 * starts : 2]) @ factor
         fresh = ((number + jnp.arange(starts)) % PASSES == 0) | ~last.any(1)
         directions = jnp.where(fresh[:, None], noise, last) @ factor.T

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax._core.keys import philox
 from regime_jax._core.linalg import rank_one_update
 from regime_jax.design.regime import initial_root
 from regime_jax.interfaces import Chain, Knowledge, OptimalFor
@@ -17,7 +16,7 @@ def rpo_explore(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Chain:
     """The optimal policy of θ ~ N(0, V⁻¹) against the previous one. V sums realised differences."""
 
     def draw(key: PRNGKeyArray, factor: Array) -> Array:
-        return (factor @ jax.random.normal(philox(key), (len(factor),))).reshape(knowledge.shape)
+        return (factor @ jax.random.normal(key, (len(factor),))).reshape(knowledge.shape)
 
     def propose(key: PRNGKeyArray, state: State) -> tuple[State, OptimalFor]:
         factor, previous = state

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from regime_jax._core.keys import philox, split
 from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
@@ -34,10 +33,10 @@ def targeted_pool(
     spread: Float[Array, "D k"],
 ) -> Pool:
     """Run the optimal policies of rewards `spread @ normal`, and pick pairs for the stakes."""
-    for_rewards, for_pairs = split(key)
+    for_rewards, for_pairs = jax.random.split(key)
     episodes = min(max(EPISODES_PER_PAIR * pairs, FEWEST_EPISODES), MOST_EPISODES)
     policies, runs = (knowledge.pool, 1) if knowledge.pool else (episodes // RUNS, RUNS)
-    rewards = jax.random.normal(philox(for_rewards), (policies, spread.shape[1])) @ spread.T
+    rewards = jax.random.normal(for_rewards, (policies, spread.shape[1])) @ spread.T
     pick = functools.partial(
         greedy_pairs,
         for_pairs,

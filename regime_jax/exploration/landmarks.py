@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from regime_jax._core.keys import philox, split
 from regime_jax._core.neighbours import Index
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import (
@@ -15,6 +14,7 @@ from regime_jax._core.tracing import (
     is_traced,
     kernel,
     merged,
+    numbered_keys,
     record,
     scan,
     static,
@@ -95,14 +95,14 @@ class LandmarkPlanner:
         self, key: PRNGKeyArray, world: Any, numbers: range
     ) -> tuple["LandmarkPlanner", Trajectory]:
         """Take random actions, and then in each round head for where the data are thinnest."""
-        keys = split(key, ROUNDS, numbers.start)
+        keys = numbered_keys(key, ROUNDS, numbers.start)
         rounds = min(ROUNDS, len(numbers) // EXPLORERS) - 1
         runs = len(numbers) // (EXPLORERS * (rounds + 1)) if rounds > 0 else 0
 
         def one_round(planner: LandmarkPlanner, key: PRNGKeyArray) -> tuple[Any, Trajectory]:
-            for_rewards, for_episodes = split(key)
+            for_rewards, for_episodes = jax.random.split(key)
             report(world, "Exploring", planner.absorbed, numbers.stop, "episodes")
-            keys = split(for_episodes, runs * EXPLORERS).reshape(runs, EXPLORERS)
+            keys = numbered_keys(for_episodes, runs * EXPLORERS).reshape(runs, EXPLORERS)
             episodes = merged(world.run(keys, _explorers(for_rewards, planner._dynamics())))
             return planner._with(world, episodes), episodes
 
@@ -135,7 +135,7 @@ class LandmarkPlanner:
         batches, starts, offset = _intake(view, episodes, self.starts, self.absorbed, self.offset)
         if not is_traced(batches):
             batches = take(batches, slice(-(-int(episodes.active.sum()) // INTAKE) or 1))
-        keys = split(jax.random.key(0), len(batches[1]), self.absorbed)
+        keys = numbered_keys(jax.random.key(0), len(batches[1]), self.absorbed)
         memory = scan(is_traced(batches), _remember, self.memory, (keys, *batches))[0]
         absorbed = self.absorbed + len(episodes.actions)
         return dataclasses.replace(
@@ -262,9 +262,7 @@ def _described(
 def _explorers(key: PRNGKeyArray, model: LandmarkModel) -> LandmarkPolicy:
     """Policies that seek novelty, each with a taste for another direction of the observations."""
     marks = model.landmarks
-    directions = (
-        jax.random.normal(philox(key), (len(marks.centre), EXPLORERS)) / len(marks.centre) ** 0.5
-    )
+    directions = jax.random.normal(key, (len(marks.centre), EXPLORERS)) / len(marks.centre) ** 0.5
     tastes = jnp.exp(jnp.tanh((marks.points - marks.centre) / marks.spread @ directions))
     policies = model.policies(model.novelty[..., None] * tastes)
     return dataclasses.replace(policies, randomness=jnp.full(EXPLORERS, RANDOMNESS))

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from regime_jax._core import checks
-from regime_jax._core.keys import split
-from regime_jax._core.tracing import kernel, public
+from regime_jax._core.tracing import kernel, numbered_keys, public
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.landmarks import LandmarkPlanner
 from regime_jax.exploration.optimism import Optimism
@@ -91,7 +90,7 @@ def basis_bound(world: Any) -> Float[Array, ""]:
     """R for the dynamics: 1 for one-hot features, and judged from first states in a simulator."""
     if not world.continuous:
         return feature_bound(world.basis) if world.linear else jnp.ones(())
-    states = jax.vmap(world.reset)(split(jax.random.key(0), 16))
+    states = jax.vmap(world.reset)(numbered_keys(jax.random.key(0), 16))
     return feature_bound(jax.vmap(world.basis_at)(states).T[None])
 
 

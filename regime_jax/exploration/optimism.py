@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from regime_jax._core.keys import split
-from regime_jax._core.tracing import record, static
+from regime_jax._core.tracing import numbered_keys, record, static
 from regime_jax.mdp.passes import backward_pass
 from regime_jax.mdp.policies import choose, restricted
 
@@ -90,4 +89,4 @@ class Optimist:
 
 def episode_noise(key: Array, world: Any, numbers: range) -> Any:
     """Episode k draws from `fold_in(key, k)`, so a longer exploration begins with a shorter one."""
-    return jax.vmap(world.noise)(split(key, len(numbers), numbers.start))
+    return jax.vmap(world.noise)(numbered_keys(key, len(numbers), numbers.start))

@@ -13,9 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core import factor as factors
-from regime_jax._core.keys import philox, split
 from regime_jax._core.linalg import first_best, safe_divide, safe_sqrt
-from regime_jax._core.tracing import chunked_map, kernel, public, record, take
+from regime_jax._core.tracing import chunked_map, kernel, numbered_keys, public, record, take
 from regime_jax.design.greedy import greedy_design
 from regime_jax.design.regime import MAX_PAIRS, PASSES, initial_root
 from regime_jax.feedback.teachers import Teacher
@@ -160,7 +159,7 @@ def _select(
                 differences = jax.vmap(difference)(directions)
                 return differences @ factor, (directions, differences)
 
-            starts = jax.random.normal(philox(key), (STARTS, model.dimension))
+            starts = jax.random.normal(key, (STARTS, model.dimension))
             whitened, passes = jax.lax.scan(improve, starts, length=PASSES)
             return take(passes, (-1, first_best(jnp.sum(whitened**2, 1))))
 
@@ -168,7 +167,7 @@ def _select(
 
     inputs = (
         (start + jnp.arange(model.horizon)) % model.horizon,
-        split(key, model.horizon),
+        numbered_keys(key, model.horizon),
     )
     by_step = chunked_map(design, inputs, elements_each=STARTS * table_size(model))
     return jax.tree.map(
@@ -188,17 +187,17 @@ def _collect(key: PRNGKeyArray, mdp: MDP, design: ActionDesign) -> tuple[ActionQ
 
     def query(inputs: tuple[PRNGKeyArray, Array, Array]) -> tuple[ActionQueries, Trajectory]:
         key, step, direction = inputs
-        for_episode, for_action = split(key)
+        for_episode, for_action = jax.random.split(key)
         table, others = _policies(model, step, direction)
         episode = roll(mdp.noise(for_episode), TabularPolicy(table.swapaxes(1, 2)))
         state, first = episode.states[step], episode.actions[step]
-        second = jax.random.choice(philox(for_action), mdp.actions, p=others[:, state])
+        second = jax.random.choice(for_action, mdp.actions, p=others[:, state])
         features = at(model.feature_table, step, slice(None), slice(None), state)
         difference = features[:, second] - features[:, first]
         return ActionQueries(step, state, first, second, difference), episode
 
     inputs = (
-        split(key, pairs),
+        numbered_keys(key, pairs),
         (design.start + jnp.arange(pairs)) % mdp.horizon,
         design.directions,
     )
@@ -255,7 +254,7 @@ def nonlinearity(mdp: MDP, theta: Float[Array, "*H d"]) -> Float[Array, ""]:
 
 def check_linear(key: PRNGKeyArray, mdp: MDP) -> None:
     """Refuse a task on which a random reward's advantages are not linear in the features."""
-    theta = jax.random.normal(philox(key), (mdp.dimension,)) / mdp.feature_scale()
+    theta = jax.random.normal(key, (mdp.dimension,)) / mdp.feature_scale()
     if (missed := float(nonlinearity(mdp, theta))) > NONLINEAR:
         raise ValueError(
             "action comparisons need advantages that are linear in the features, and on this task "

@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.centring import nearest_zero
-from regime_jax._core.keys import split
 from regime_jax._core.tracing import (
     concatenated,
     in_chunks,
     kernel,
     leading,
     merged,
+    numbered_keys,
     public,
     scan,
     take,
@@ -80,7 +80,7 @@ class Pairs:
                     predicted = choice.features[choice.pairs.ravel()[:checked]]
                 else:
                     predicted = predicted_features(knowledge.model, policies, model, checked).sum(1)
-                forecast = predicted, episodes.less(knowledge.model.offset).sum(1)[:checked]
+                forecast = predicted, episodes.less(knowledge.model.offset)[:checked].sum(1)
         if isinstance(choice, Pool):
             earlier = kept and knowledge.model.describe(world, kept)
             shown = concatenated(*(part for part in (episodes, earlier) if part is not None))
@@ -176,11 +176,11 @@ def play(
         episodes = run_repeated(key, world, acting_in(world, model), choice.policies, places)
         return take(choice.policies, places), episodes
     if isinstance(choice, Pool):
-        return choice.policies, run(split(key, choice.runs), choice.policies)
+        return choice.policies, run(numbered_keys(key, choice.runs), choice.policies)
     chain: Chain = choice
 
     def link(state: object, key: PRNGKeyArray) -> tuple[object, tuple[Policies, Trajectory]]:
-        for_policies, for_episodes = split(key)
+        for_policies, for_episodes = jax.random.split(key)
         state, policies = chain.propose(for_policies, state)
         if leading(policies) != 2:
             raise ValueError(f"a chain must propose 2 policies, not {leading(policies)}")
@@ -189,7 +189,7 @@ def play(
         difference = take(seen, 1).minus(take(seen, 0), per_step)
         return chain.observe(state, difference), (policies, episodes)
 
-    return merged(scan(world.traced, link, chain.state, split(key, pairs))[1])
+    return merged(scan(world.traced, link, chain.state, numbered_keys(key, pairs))[1])
 
 
 def predicted_features(

@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import philox, split
-from regime_jax._core.tracing import kernel, public, record
+from regime_jax._core.tracing import kernel, numbered_keys, public, record
 from regime_jax.interfaces import Queries
 from regime_jax.worlds.rewards import checked_reward
 
@@ -75,8 +74,8 @@ class Teacher:
 
 @kernel()
 def _judge(teacher: Teacher, key: PRNGKeyArray, scores: Array, perceived: Array) -> Array:
-    keys = split(key, len(scores))
-    draws = jax.vmap(lambda key: jax.random.uniform(philox(key), (2,), jnp.float32))(keys)
+    keys = numbered_keys(key, len(scores))
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (2,), jnp.float32))(keys)
     logits = jnp.where(perceived == 0, 0, teacher.inverse_temperature * perceived)
     second = (draws[:, 0] < jax.nn.sigmoid(logits)) ^ (draws[:, 1] < teacher.mistake)
     tied = jnp.abs(scores[:, 1] - scores[:, 0]) < teacher.equal

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import philox, split
 from regime_jax._core.tracing import (
     Arguments,
     T,
@@ -19,6 +18,7 @@ from regime_jax._core.tracing import (
     kernel,
     leading,
     merged,
+    numbered_keys,
     public,
     record,
     take,
@@ -47,8 +47,9 @@ Roller = Callable[[Any, Policy], Trajectory]
 
 def uniform_noise(key: PRNGKeyArray, horizon: int) -> Noise:
     # float32 in either precision, so that a seed means the same episode in both.
-    uniforms = jax.random.uniform(philox(key), (2 * horizon + 1,), jnp.float32)
-    return Noise(uniforms[:horizon], uniforms[horizon:])
+    # Drawn flat, which is several times as fast under `vmap`.
+    uniforms = jax.random.uniform(key, (2 * horizon + 2,), jnp.float32)
+    return Noise(uniforms[1 : horizon + 1], uniforms[horizon + 1 :])
 
 
 class Traced:
@@ -154,7 +155,7 @@ def rollout(
 def repeat_policy(
     key: PRNGKeyArray, world: World, policy: Policy, episodes: int | None
 ) -> Trajectory:
-    keys = key[None] if episodes is None else split(key, episodes)
+    keys = key[None] if episodes is None else numbered_keys(key, episodes)
     ran = merged(world.run(keys[:, None], take(policy, None)))
     return take(ran, 0) if episodes is None else ran
 
@@ -174,7 +175,7 @@ def run_policies(
         chex.assert_tree_shape_prefix(episodes, keys.shape)
         return episodes
 
-    inputs = (jax.vmap(split, (0, None), 1)(keys, count), policies)
+    inputs = (jax.vmap(numbered_keys, (0, None), 1)(keys, count), policies)
     return merged(transposed(in_chunks(run, inputs, model.batch, world.traced)))
 
 
@@ -205,5 +206,5 @@ def run_repeated(
     plans: Any = in_chunks(model.plans, policies.theta, model.batch)  # type: ignore[union-attr]
     roll = world.roller()
     return jax.vmap(lambda key, place: roll(world.noise(key), Member(plans.probabilities, place)))(
-        split(key, len(places)), places
+        numbered_keys(key, len(places)), places
     )

@@ -24,7 +24,7 @@ LEAST_ROLLOUTS = 8
 SUSPECT_TOTALS = 0.25
 SUSPECT_STEPS = 0.5
 # Keeps features that never vary from turning rounding into an error.
-LEAST_SPREAD = 1e-4
+LEAST_SPREAD, ROUNDING = 1e-4, 1e-5
 
 Verdict = tuple[Float[Array, ""], Bool[Array, ""]]
 
@@ -96,7 +96,9 @@ def _totals(
     rollouts = used.sum()
     residuals = used * (realised - predicted)
     centred = used * (predicted - predicted.mean(0, where=used))
-    direction = safe_divide(centred, safe_sqrt(jnp.sum(centred**2, 0)))
+    # Predictions that differ only by rounding give no direction.
+    varies = jnp.abs(centred).max(0) > ROUNDING * jnp.abs(predicted).max(0)
+    direction = safe_divide(centred * varies, safe_sqrt(jnp.sum(centred**2, 0)))
     line = used * residuals.mean(0, where=used) + direction * jnp.sum(direction * residuals, 0)
     explained = jnp.sum(line**2)
     chance = jnp.sum((residuals - line) ** 2 * (1 / rollouts + direction**2))

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from regime_jax._core.keys import fold_in
 from regime_jax._core.tracing import record, take
 from regime_jax.exploration.explorer import Exploration, explore
 from regime_jax.exploration.models import planner_from
@@ -101,6 +101,8 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
 def explore_further(key: PRNGKeyArray, world: World, dynamics: Dynamics, count: int) -> Dynamics:
     if dynamics.planner is None:
         raise ValueError("this model was given and not explored, so it cannot be explored further")
-    planner, ran = dynamics.planner.explore(fold_in(key, dynamics.episodes), world, range(count))
+    planner, ran = dynamics.planner.explore(
+        jax.random.fold_in(key, dynamics.episodes), world, range(count)
+    )
     spent = dynamics.spent(count, ran.active.sum())
     return dataclasses.replace(spent, model=planner.model(), planner=planner)

@@ -2,12 +2,12 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import fold_in
 from regime_jax._core.padding import room_for
 from regime_jax._core.tracing import public
 from regime_jax.design.regime import MAX_PAIRS
@@ -48,7 +48,7 @@ class Learner:
 
     def start(self, key: PRNGKeyArray, dynamics: Dynamics) -> State:
         """`init` after an exploration, which several learners can then share."""
-        return first_state(fold_in(key, 1), self.world, dynamics, self.asking)
+        return first_state(jax.random.fold_in(key, 1), self.world, dynamics, self.asking)
 
     @public
     def ask(
@@ -122,4 +122,4 @@ def _checked(state: State) -> State:
 
 
 def explore_stage(key: PRNGKeyArray, world: World, settings: Exploring) -> Dynamics:
-    return learn_dynamics(fold_in(key, 0), world, settings)
+    return learn_dynamics(jax.random.fold_in(key, 0), world, settings)

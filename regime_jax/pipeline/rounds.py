@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Key, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import fold_in, split
 from regime_jax._core.tracing import concatenated, take
 from regime_jax.design.log_linear import select_log_linear_pairs
 from regime_jax.design.regime import theta_shape
@@ -34,7 +33,7 @@ KEPT_EXPLORED = 48
 
 def round_keys(key: PRNGKeyArray, number: ArrayLike) -> Key[Array, "3"]:
     """A round's keys for choosing, for running episodes, and for a simulated teacher."""
-    return split(fold_in(split(key)[1], number), 3)
+    return jax.random.split(jax.random.fold_in(jax.random.split(key)[1], number), 3)
 
 
 @stage()
@@ -62,7 +61,7 @@ def first_state(key: PRNGKeyArray, world: World, dynamics: Dynamics, settings: A
     if not method.fixed_pool:
         return state
     pool = _choose(keys[0], knowledge, size, settings, dynamics)
-    episodes = play(split(key)[0], world, knowledge.model, pool, size, False)[1]
+    episodes = play(jax.random.split(key)[0], world, knowledge.model, pool, size, False)[1]
     learned = state.dynamics.spent(sizes[0], episodes.active.sum()).absorb(world, episodes)
     forecast = state.forecast and state.forecast.with_policies(model, pool.policies, episodes)
     return dataclasses.replace(
@@ -85,7 +84,7 @@ def next_round(
     rounds, for_episodes = settings.schedule[0], keys[1]
     if rounds == 1:
         # A run's only batch of episodes has a key of its own, as a fixed pool has.
-        for_episodes = jax.lax.select(state.rounds == 0, split(key)[0], for_episodes)
+        for_episodes = jax.lax.select(state.rounds == 0, jax.random.split(key)[0], for_episodes)
     checked = 0 if state.forecast is None else max(2, state.forecast.room // rounds)
     queries, episodes, predicted, realised = settings.feedback.questions(
         for_episodes, world, knowledge, choice, pairs, dynamics.kept, checked

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import fold_in
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import is_plain, kernel, public, record, static
 from regime_jax.feedback.actions import NONLINEAR, nonlinearity
@@ -171,7 +170,7 @@ def label_stage(
     """Drive a learner through its rounds, with the teacher's answers."""
     learner = Learner(task.mdp, Config.of(asking))
     state, (rounds, size) = learner.start(key, dynamics), asking.schedule
-    key = fold_in(key, 1)
+    key = jax.random.fold_in(key, 1)
 
     def one_round(state: State, pairs: int) -> State:
         for_teacher = round_keys(key, state.rounds)[2]
@@ -193,9 +192,9 @@ def label_stage(
 
 def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) -> Result:
     """Fit, plan, and score the policy under the true reward."""
-    outcome = conclude(fold_in(key, 3), task.mdp, state, fitting)
+    outcome = conclude(jax.random.fold_in(key, 3), task.mdp, state, fitting)
     world, theta = task.mdp, task.theta
-    result = _result(outcome, state, *_scored(fold_in(key, 2), task, outcome.policy))
+    result = _result(outcome, state, *_scored(jax.random.fold_in(key, 2), task, outcome.policy))
     if not fitting.feedback.rewarded:
         missed = nonlinearity(*jax.lax.stop_gradient((finite_form(world), theta)))
         result = dataclasses.replace(

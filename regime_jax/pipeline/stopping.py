@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import philox, split
 from regime_jax._core.tracing import kernel, public, record
 from regime_jax.design.pool import centred_features, check_posterior
 from regime_jax.interfaces import Model, World
@@ -59,7 +58,7 @@ def remaining_value(
 @kernel()
 def _remaining(key: PRNGKeyArray, model: Model, posterior: Posterior) -> RemainingValue:
     model, posterior = jax.lax.stop_gradient((model, posterior))
-    for_rewards, for_sizes = split(key)
+    for_rewards, for_sizes = jax.random.split(key)
     count = COSTLY_SAMPLES if model.costly else SAMPLES
     rewards = jnp.concatenate([posterior.theta[None], posterior.sample(for_rewards, count)])
     shaped = rewards.reshape(len(rewards), -1) if isinstance(model, Recorded) else rewards
@@ -67,6 +66,6 @@ def _remaining(key: PRNGKeyArray, model: Model, posterior: Posterior) -> Remaini
     losses = jnp.sum((best[1:] - best[0]) * rewards[1:].reshape(count, -1), 1)
     # The posterior takes its prior's width as known, but that was estimated from the same labels.
     prior_share = jnp.mean(posterior.ridge.ravel() * jnp.sum(posterior.factor**2, 1))
-    sizes = jnp.exp(SIZE_DOUBT * prior_share * jax.random.normal(philox(for_sizes), (count,)))
+    sizes = jnp.exp(SIZE_DOUBT * prior_share * jax.random.normal(for_sizes, (count,)))
     losses = sizes * jnp.maximum(losses, 0)
     return RemainingValue(losses.mean(), jnp.quantile(losses, CONFIDENCE))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from regime_jax._core.keys import fold_in
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import record, repeat
@@ -126,7 +125,7 @@ def tried(
     dynamics, offset = dynamics.reserve((attempts - 1) * size), dynamics.model.offset
 
     def play(number: Any, model: Model, policy: Policy) -> tuple[Trajectory, Estimate]:
-        episodes = repeat_policy(fold_in(key, number), world, policy, size)
+        episodes = repeat_policy(jax.random.fold_in(key, number), world, policy, size)
         returns = step_rewards(learned_reward(world, model, theta, offset), episodes).sum(1)
         return episodes, Estimate.of(returns)
 

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import philox
 from regime_jax._core.tracing import kernel, public, record
 from regime_jax._core.units import difference_units
 from regime_jax.reward import arguments
@@ -119,5 +118,5 @@ def updated(
 
 @kernel("count")
 def draw(key: PRNGKeyArray, belief: Posterior, count: int) -> Float[Array, "count *shape"]:
-    noise = jax.random.normal(philox(key), (count, belief.theta.size), belief.theta.dtype)
+    noise = jax.random.normal(key, (count, belief.theta.size), belief.theta.dtype)
     return belief.theta + (noise @ belief.factor.T).reshape(count, *belief.theta.shape)

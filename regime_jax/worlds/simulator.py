@@ -10,8 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.keys import split
-from regime_jax._core.tracing import as_vector, public, record, static
+from regime_jax._core.tracing import as_vector, numbered_keys, public, record, static
 from regime_jax.interfaces import Policy, Trajectory
 from regime_jax.mdp.constructors import MAX_HORIZON
 from regime_jax.mdp.finite import MDP
@@ -76,7 +75,7 @@ class Simulator(Traced):
         return jnp.asarray(False if self.terminal is None else self.terminal(state), bool)
 
     def noise(self, key: PRNGKeyArray) -> Noise:
-        keys = split(key, self.horizon + 1, start=1)
+        keys = numbered_keys(key, self.horizon + 1, start=2 * (self.horizon + 1))
         return uniform_noise(key, self.horizon)._replace(world=keys)
 
     def roller(self) -> Roller:
