@@ -68,10 +68,12 @@ def solve(
 
     def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
         scores = at(rewards, step) + model.backup(step, later)
-        values, policy = choose(scores, temperature, allowed)
-        return values, (policy, later)
+        return choose(scores, temperature, allowed)[0], (scores, later)
 
-    first, (policy, later) = backward_pass(model.horizon, rewards.shape[2:], update)
+    first, (scores, later) = backward_pass(model.horizon, rewards.shape[2:], update)
+    # Within the loop XLA would compute the scores again with other rounding, which can leave no
+    # action tied with the best.
+    policy = jax.vmap(lambda scores: choose(scores, temperature, allowed)[1])(scores)
     return model.initial @ first, policy, later
 
 

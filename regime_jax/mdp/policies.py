@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from regime_jax._core import checks
-from regime_jax._core.linalg import fold
 from regime_jax._core.tracing import kernel, public, record
 from regime_jax.interfaces import Policy, World
 from regime_jax.mdp.dynamics import linear_scores
@@ -29,7 +28,7 @@ def choose(
     best = restricted(scores, allowed).max(0)
     rounding = 8 * jnp.finfo(best.dtype).eps * (jnp.abs(best) if size is None else size)
     tied = restricted(scores, allowed) >= best - rounding
-    greedy = tied.astype(best.dtype) * (1 / fold(jnp.add, tied.astype(best.dtype)))
+    greedy = tied.astype(best.dtype) * (1 / tied.astype(best.dtype).sum(0))
     if temperature is None:
         return best, greedy
     soft = temperature > 0
