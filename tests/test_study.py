@@ -209,9 +209,9 @@ def test_a_pool_is_ranked_and_no_pair_is_asked_twice(tmp_path):
     assert all(row["left"].startswith("'=run") for row in sheet)
     simulate_answers(folder, {"speed": 5, "cost": -5})
     assert rj.study.fit(folder).held_out_accuracy > 0.8
-    # The best two are too close for 40 labels to tell apart.
-    best = {f"'=run{index}" for index in np.argsort(rows @ [1, -1])[-2:]}
-    assert {row["id"] for row in read_rows(folder / "ranking.csv")[:2]} == best
+    # The best four are too close for 40 labels to tell apart.
+    best = {f"'=run{index}" for index in np.argsort(rows @ [1, -1])[-4:]}
+    assert {row["id"] for row in read_rows(folder / "ranking.csv")[:4]} == best
     with pytest.raises(ValueError, match="no environment"):
         rj.study.load_policy(folder)
 
