@@ -215,7 +215,8 @@ def rows() -> dict[str, Callable[[], Row]]:
     partial, sizes = functools.partial, {"small": SMALL, "middle": MIDDLE, "large": LARGE}
     table = {f"Exploration, {name}": partial(exploration, size) for name, size in sizes.items()}
     for name, size in sizes.items():
-        table[f"256 seeds, {name}"] = partial(exploration_sweep, size, (1, 8, 32, 128))
+        for peer, batches in (("looped", (1,)), ("batched", (8, 32, 128))):
+            table[f"256 seeds, {name}, {peer} peer"] = partial(exploration_sweep, size, batches)
     table["Exploration, middle, as printed"] = partial(exploration, MIDDLE, "float64 transcription")
     if "RLBERRY_PYTHON" in os.environ:
         size = (20, 4, 16, 10, 200)
@@ -223,8 +224,13 @@ def rows() -> dict[str, Callable[[], Row]]:
     table["Feature expectations"] = feature_expectations
     table["500 pairs, shared θ"] = partial(design, False)
     table["500 pairs, per-step θ"] = partial(design, True)
-    for title in ("10,000×100", "10,000×100, badly conditioned", "1,000 fits of 500×40"):
-        table[f"θ under `jit`, {title}"] = partial(fit, title)
+    for title in (
+        "10,000×100",
+        "10,000×100, badly conditioned",
+        "100,000×200",
+        "1,000 fits of 500×40",
+    ):
+        table[f"Fit, {title}"] = partial(fit, title)
     table["Planning, one reward"] = partial(planning, 1)
     table["Planning, 64 rewards"] = partial(planning, 64)
     return table
