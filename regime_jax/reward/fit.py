@@ -124,11 +124,11 @@ def fit_reward(
         checks.count("max_iterations", max_iterations),
     )
     data = differences, labels, weights
-    settings: tuple[Any, Any, Any, Any, Stopping] = ridge, radius, scale, optimizer, stopping
 
     def whole(solved: Solved | None = None) -> Fit:
         # A kernel of its own is compiled once for all the ways of fitting the same shapes.
-        return fitted(*data, *settings, diagnose(*data), solved)[0]
+        given: Any = *data, ridge, radius, scale, optimizer, stopping, diagnose(*data), solved
+        return fitted(*given)[0]
 
     usual = radius is None and optimizer is None and is_plain(data, ridge, scale, stopping)
     if not usual or differences.size < LEAST_DEFERRED:
