@@ -44,7 +44,7 @@ def runs(env: str, sizes: dict, settings: dict, seeds: int, budget: float) -> di
 
 
 def trips(env: str, sizes: dict, settings: dict) -> dict:
-    """The iterations of all loops in one run, on the branches that a GPU takes."""
+    """The iterations of all loops that are not unrolled in one run, on the branches that a GPU takes."""
     count = [0]
 
     def counted(body: Callable) -> Callable:
@@ -55,9 +55,11 @@ def trips(env: str, sizes: dict, settings: dict) -> dict:
         return step
 
     def instrumented(loop: Callable, place: int) -> Callable:
-        return lambda *given, **named: loop(
-            *given[:place], counted(given[place]), *given[place + 1 :], **named
-        )
+        def run(*given: Any, **named: Any) -> Any:
+            body = given[place] if named.get("unroll") is True else counted(given[place])
+            return loop(*given[:place], body, *given[place + 1 :], **named)
+
+        return run
 
     arguments = prepared(0, env, sizes, settings)
     jax.clear_caches()
