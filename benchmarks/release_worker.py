@@ -44,7 +44,7 @@ def runs(env: str, sizes: dict, settings: dict, seeds: int, budget: float) -> di
 
 
 def trips(env: str, sizes: dict, settings: dict) -> dict:
-    """The iterations of all loops that are not unrolled in one run, on the branches that a GPU takes."""
+    """Count the iterations of one run's rolled loops, on the branches that a GPU takes."""
     count = [0]
 
     def counted(body: Callable) -> Callable:
