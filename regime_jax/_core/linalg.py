@@ -13,9 +13,9 @@ from regime_jax._core.factor import inverse_root, lower_inverse
 UNROLLED = 8
 
 
-def fold(operation: Any, terms: Array) -> Array:
+def fold(operation: Any, terms: Array, unrolled: int = UNROLLED) -> Array:
     """Reduce the leading axis by a ufunc, such as `jnp.add`."""
-    if len(terms) <= UNROLLED:
+    if len(terms) <= unrolled:
         return functools.reduce(operation, terms)
     return operation.reduce(terms, 0)
 

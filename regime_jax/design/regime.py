@@ -136,8 +136,8 @@ def _select(
         rewards = jnp.stack([-directions, directions], 1).reshape(-1, *shape)
         features = model.optimal_features(rewards)
         found = root * features.reshape(-1, size)
-        earlier = jnp.where(number > 0, kept, jnp.resize(found, kept.shape))
-        kept = jnp.concatenate([found, earlier])[: len(kept)]
+        older = jnp.where(number > 0, kept, jnp.resize(found, kept.shape))
+        kept = jnp.concatenate([found, older])[: len(kept)]
         points = kept - kept.mean(0)
         whitened = points @ factor
 
@@ -163,7 +163,7 @@ def _select(
 
     # Differences are in units in which the ridge is 1.
     rows = jnp.zeros((0, size)) if earlier is None else root * earlier.reshape(len(earlier), size)
-    start = rows.T @ rows, jnp.zeros((2 * max(KEPT, starts), size)), jnp.zeros((pairs, 2), int)
+    start = rows.T @ rows, jnp.zeros((2 * KEPT, size)), jnp.zeros((pairs, 2), int)
     inputs = jnp.arange(len(times) - 1), times[:-1], times[1:]
     (*_, chosen), found = jax.lax.scan(search, start, inputs)
     return Selection(*merged(found), chosen)

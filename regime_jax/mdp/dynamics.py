@@ -9,7 +9,6 @@ axis T that is 1 if they are stationary and H if not. A batch of values or occup
 axis, B, after the state's. `vmap` would put it first, which takes twice as long.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from regime_jax._core.linalg import fold
 from regime_jax._core.tracing import record
 from regime_jax.mdp.sampling import bisect, cumulative
 
@@ -222,9 +222,8 @@ class LowRank:
 
 
 def _expected(probabilities: Float[Array, "W *rest"], outcomes: Float[Array, "W *rest"]) -> Array:
-    terms = probabilities * outcomes
-    # On CPU a few additions fuse with the gather, and are many times faster than a reduction.
-    return functools.reduce(jnp.add, terms) if len(terms) <= 24 else terms.sum(0)
+    # These additions fuse with the gather, so more of them than usual beat a reduction.
+    return fold(jnp.add, probabilities * outcomes, unrolled=24)
 
 
 def _outcome_sampler(probabilities: Float[Array, "T W A S"]) -> Callable[..., Array]:
