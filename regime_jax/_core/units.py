@@ -21,6 +21,8 @@ MAX_SET_ASIDE = 0.75
 # The quantile is smoothed over sizes within about an eighth of it, so that it has a gradient.
 SHARPNESS = 8
 BISECTIONS, NEWTON_STEPS = 9, 2
+# A value is extreme if it lies this many such quantiles from the median.
+FENCE = 12
 # Features with a larger cosine are copies.
 COPY = 0.9999
 # A difference below this share of the largest is what rounding left of 0.
@@ -42,7 +44,7 @@ def difference_units(
 def value_units(
     values: Float[Array, "N *H d"], used: Bool[Array, "N"] | None = None
 ) -> Float[Array, "d"]:
-    """The units of the used rows' differences from their median. A constant's is its size, or 1."""
+    """Each feature's range over the used rows, less extreme ones. A constant's is its size, or 1."""
     used = jnp.ones(len(values), bool) if used is None else used
     low, high = medians(values, used)
     # The further of the two medians keeps the unit of an indicator that is on half the time at 1.
@@ -51,13 +53,10 @@ def value_units(
     noise = jnp.minimum(AVERAGING_ERROR * jnp.abs(low), NEGLIGIBLE * widest)
     deviations = jnp.where(jnp.abs(deviations) > jnp.maximum(noise, rounding(low)), deviations, 0)
     sizes, copies = _sizes_and_copies(deviations, used.astype(values.dtype))
-    # Rows on opposite sides of the median differ by twice as much.
-    capped = jnp.minimum(jnp.abs(safe_divide(deviations, sizes)), 1).T * used
-    above, below = (
-        jax.lax.collapse(capped * side.T, 1).sum(1) for side in (values > high, values < low)
-    )
-    symmetry = safe_divide(jnp.minimum(above, below), jnp.maximum(above, below))
-    units = sizes * jnp.sqrt(copies) * (1 + symmetry)
+    # The quantile of a few hundred skewed values is noisy, and their range is not.
+    ordinary = (jnp.abs(deviations).T <= FENCE * sizes.reshape(-1, *[1] * (values.ndim - 1))) & used
+    from_low = jax.lax.collapse(jnp.where(ordinary & (deviations.T != 0), (values - low).T, 0), 1)
+    units = (from_low.max(1, initial=0) - from_low.min(1, initial=0)) * jnp.sqrt(copies)
     size = jnp.abs(low).reshape(-1, len(units)).max(0)
     return jnp.where(units > 0, units, jnp.where(size > 0, size, 1))
 

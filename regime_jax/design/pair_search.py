@@ -25,6 +25,8 @@ SHORTLIST = 64
 BLOCK, WORTHWHILE = 32, 0.5
 # On the shortlist, further copies of one trajectory count for this much.
 COPY_MERIT = 0.25
+# The bound on what one bit tells is loosened by this, so that it binds only on foregone labels.
+SLACK = 4
 
 
 class Outlook(NamedTuple):
@@ -49,7 +51,7 @@ class Outlook(NamedTuple):
         """A label lowers any quantity's variance by this times its squared covariance."""
         # One label is one bit, so a foregone one tells nothing, however large the differences are.
         linear = self.information / (1 + self.information * self.variance)
-        return jnp.minimum(linear, self.doubt * softening(self.variance) ** 2)
+        return jnp.minimum(linear, SLACK * self.doubt * softening(self.variance) ** 2)
 
     @staticmethod
     def of(margin: Array, before: Array, variance: Array, influence: Array) -> "Outlook":
