@@ -8,7 +8,8 @@ from .design.pool import pick_pairs as pick_pairs
 from .design.regime import select_pairs as select_pairs
 from .exploration.explorer import Exploration as Exploration
 from .exploration.explorer import explore as explore
-from .exploration.models import model_from_trajectories as model_from_trajectories
+from .exploration.logged import model_from_trajectories as model_from_trajectories
+from .exploration.search import PolicySearch as PolicySearch
 from .feedback import actions as actions
 from .feedback import teachers as teachers
 from .feedback.pairs import collect as collect
@@ -26,6 +27,7 @@ from .io.storage import save as save
 from .mdp.constructors import linear_mdp as linear_mdp
 from .mdp.constructors import sparse_mdp as sparse_mdp
 from .mdp.constructors import tabular_mdp as tabular_mdp
+from .mdp.controllers import Controller as Controller
 from .mdp.finite import MDP as MDP
 from .mdp.policies import LinearPolicy as LinearPolicy
 from .mdp.policies import LogLinearPolicy as LogLinearPolicy
@@ -42,6 +44,7 @@ from .pipeline.run import run_budgets as run_budgets
 from .pipeline.stopping import RemainingValue as RemainingValue
 from .pipeline.stopping import remaining_value as remaining_value
 from .pipeline.task import Task as Task
+from .planning.coverage import coverage as coverage
 from .planning.exact import action_probabilities as action_probabilities
 from .planning.exact import feature_expectations as feature_expectations
 from .planning.exact import gap as gap
@@ -55,6 +58,7 @@ from .reward import Fit as Fit
 from .reward import Posterior as Posterior
 from .reward import fit_reward as fit_reward
 from .reward import posterior as posterior
+from .reward.neural import NeuralReward as NeuralReward
 from .sweeps import sweep as sweep
 from .worlds.simulator import Simulator as Simulator
 from .worlds.simulator import simulator as simulator

@@ -26,23 +26,25 @@ class Trajectory:
     Attributes:
         states: in a Python environment, each observation's number if they are few, and otherwise
             its entries as one vector.
-        actions: numbered from 0.
+        actions: numbered from 0. Under policy search, continuous ones are their entries.
         features: those of what happened. They are zero after the end.
         active: false after the end.
         allowed: the actions that a Python environment's `info["action_mask"]` left open.
         terminated: whether a Python environment said that the episode was over.
-        seed: what a Python environment was reset with.
+        seed: what a Python environment was reset with, or a logged episode's place.
         remainder: what rounding took from the features, where an offset could make that matter.
+        cut: a log stops before its episode did.
     """
 
     states: PyTree[Shaped[Array, "*batch H+1"]]
-    actions: Int[Array, "*batch H"]
+    actions: Int[Array, "*batch H"] | Float[Array, "*batch H m"]
     features: Float[Array, "*batch H d"]
     active: Bool[Array, "*batch H"]
     allowed: Bool[Array, "*batch H A"] | None = None
     terminated: Bool[Array, "*batch"] | None = None
     seed: Int[Array, "*batch"] | None = None
     remainder: Float[Array, "*batch H d"] | None = None
+    cut: Bool[Array, "*batch"] | None = None
 
     def totals(self, per_step: bool = False) -> Float[Array, "*batch d"]:
         """φ(τ): the features summed over the steps, or stacked if the reward is per step."""
@@ -73,17 +75,20 @@ class Policy(Protocol):
 
 @runtime_checkable
 class World(Protocol):
-    """Runs policies, and returns episodes: a finite MDP, a simulator, or a Python environment.
+    """Runs policies, and returns episodes: a finite MDP, a simulator, a Python environment or logs.
 
     Attributes:
         traced: it is a pytree of JAX arrays and functions, so loops over it compile.
+        live: it takes new steps. Logs only look up old ones.
         continuous: its states cannot be listed.
+        actions: A, or 0 if they are continuous and have no list.
         dimension: d, or 0 if it has no features and generic ones are to be made.
         exact: a finite MDP on which its values are exact, if there is one.
         spaces: a Python environment's `Spaces`, which stand in for it in kernels.
     """
 
     traced: ClassVar[bool]
+    live: ClassVar[bool]
 
     @property
     def continuous(self) -> bool: ...
@@ -148,8 +153,21 @@ class Model(Protocol):
         """A policy's expected features at each step, less the `offset`."""
 
 
+class Visited(NamedTuple):
+    """The steps that a model knows, for units, pictures and a network's inputs.
+
+    A model gives them by `visited()`, and by `mapped(function)` gives itself with a function of
+    each step's features in their place.
+    """
+
+    observations: Float[Array, "S n"] | None
+    features: Float[Array, "S A d"]
+    seen: Bool[Array, "S A"]
+
+
+@runtime_checkable
 class Planner(Protocol):
-    """Learns a model from episodes: by counts, by ridge regression, or on landmarks."""
+    """Learns a model from episodes: by counts, ridge regression, landmarks or policy search."""
 
     def explore(self, key: PRNGKeyArray, world: Any, numbers: range) -> tuple[Self, Trajectory]:
         """Run and absorb the numbered episodes, each seeking out what is least known."""
@@ -225,7 +243,8 @@ class Feedback(Protocol):
     ) -> Round:
         """Run a method's choice, and make questions of those episodes and the `kept` ones.
 
-        At most `checked` of them are set beside the model's predictions.
+        At most `checked` of them are set beside the model's predictions. The questions and the
+        episodes have the world's own features.
         """
 
     def fit(
@@ -329,6 +348,7 @@ class Knowledge:
         pool: `Config.pool`, the rollouts for each round, or None for the method's own choice.
         asked: how many comparisons there are so far.
         opening: it is known, even under `jit`, that there are none.
+        members: the weights of an ensemble's members, if the reward is one.
     """
 
     model: Model
@@ -340,6 +360,7 @@ class Knowledge:
     pool: int | None = static(default=None)
     asked: Int[Array, ""] | int = 0
     opening: bool = static(default=True)
+    members: Float[Array, "E d"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

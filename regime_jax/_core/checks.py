@@ -160,6 +160,41 @@ def key(value: Any) -> Array:
     return value
 
 
+def step(value: Any, horizon: int) -> None:
+    if not 0 <= count("step", value, least=-(2**31)) < horizon:
+        raise ValueError(f"step is {value}, but the policy plans steps 0 to {horizon - 1}")
+
+
+def episode_steps(name: str, number: int, steps: Any) -> np.ndarray:
+    """One logged episode's values, as an array of finite numbers with a row for each step."""
+    try:
+        array = np.asarray(steps)
+    except ValueError:
+        raise ValueError(f"episode {number}'s {name} differ in shape from step to step") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"episode {number}'s {name} must be numbers, not of type {array.dtype}")
+    if array.ndim == 0:
+        raise ValueError(
+            f"episode {number}'s {name} are one number. Give an array for each episode"
+        )
+    if array.size == 0:
+        raise ValueError(f"episode {number} has no {name}")
+    if not (sound := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+        at = sound.argmin()
+        raise ValueError(f"episode {number}'s {name} are not finite at step {at}: {array[at]}")
+    return array
+
+
+def episode_length(number: int, observations: int, actions: int) -> None:
+    """Refuse a logged episode that has not one more observation than actions."""
+    if observations != actions + 1:
+        lacking = ": the one after its last action is missing" if observations == actions else ""
+        raise ValueError(
+            f"episode {number} has {actions:,} actions and {observations:,} observations, but "
+            f"needs {actions + 1:,}{lacking}"
+        )
+
+
 def theta(value: Any, horizon: int, dimension: int) -> Array:
     array = finite("theta", value)
     shape("theta", array, {"[d]": (dimension,), "[H, d]": (horizon, dimension)})

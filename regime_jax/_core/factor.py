@@ -1,4 +1,4 @@
-"""The square root of an inverse Hessian that may be singular."""
+"""Factorisations: the square root of an inverse Hessian that may be singular, and eigenvectors."""
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,12 @@ def inverse_root_tangent(
     factor = inverse_root(*primals)
     change = factor.T @ (tangents[0] + jnp.diag(tangents[1])) @ factor
     return factor, -factor @ (jnp.triu(change) + jnp.triu(change, 1)) / 2
+
+
+@one_at_a_time
+def eigen(symmetric: Float[Array, "D D"]) -> tuple[Float[Array, "D"], Float[Array, "D D"]]:
+    """The eigenvalues, least first, and the eigenvectors as columns."""
+    return tuple(jnp.linalg.eigh(symmetric))
 
 
 def solve(factor: Float[Array, "D D"], vector: Float[Array, "D"]) -> Float[Array, "D"]:

@@ -87,7 +87,12 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def unsaved() -> Any:
+    """A static field for one of the user's functions, which `save` writes as None."""
+    return dataclasses.field(default=None, metadata={"static": True, "unsaved": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, unsaved))
 def record(cls: type[T]) -> type[T]:
     """Make a frozen dataclass that is a pytree, and that `save` and `load` know by name."""
     RECORDS[cls.__name__] = cls

@@ -44,7 +44,7 @@ def difference_units(
 def value_units(
     values: Float[Array, "N *H d"], used: Bool[Array, "N"] | None = None
 ) -> Float[Array, "d"]:
-    """Each feature's range over the used rows, less extreme ones. A constant's is its size, or 1."""
+    """Each feature's range over the used rows but extreme ones. A constant's is its size, or 1."""
     used = jnp.ones(len(values), bool) if used is None else used
     low, high = medians(values, used)
     # The further of the two medians keeps the unit of an indicator that is on half the time at 1.
@@ -54,11 +54,16 @@ def value_units(
     deviations = jnp.where(jnp.abs(deviations) > jnp.maximum(noise, rounding(low)), deviations, 0)
     sizes, copies = _sizes_and_copies(deviations, used.astype(values.dtype))
     # The quantile of a few hundred skewed values is noisy, and their range is not.
-    ordinary = (jnp.abs(deviations).T <= FENCE * sizes.reshape(-1, *[1] * (values.ndim - 1))) & used
+    ordinary = (FENCE * sizes.reshape(-1, *[1] * (values.ndim - 1)) >= jnp.abs(deviations).T) & used
     from_low = jax.lax.collapse(jnp.where(ordinary & (deviations.T != 0), (values - low).T, 0), 1)
     units = (from_low.max(1, initial=0) - from_low.min(1, initial=0)) * jnp.sqrt(copies)
     size = jnp.abs(low).reshape(-1, len(units)).max(0)
     return jnp.where(units > 0, units, jnp.where(size > 0, size, 1))
+
+
+def episode_factor(horizon: int) -> float:
+    """How much smaller a step's reward is a priori, since sums over long episodes differ more."""
+    return max(1, math.sqrt(horizon) / 2)
 
 
 def _sizes_and_copies(

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from regime_jax.cli.shared import JsonOption, print_json, progress, reuse_compiled_code
+from regime_jax.cli.shared import (
+    JsonOption,
+    PlannerOption,
+    RewardOption,
+    print_json,
+    progress,
+    reuse_compiled_code,
+)
 
 if TYPE_CHECKING:
     from regime_jax import Config, Result, Task
@@ -22,13 +29,14 @@ def run(
         typer.Option(
             metavar="NAME",
             help="A built-in task, an .npz file, a Gymnasium id, or your own Gymnasium environment "
-            "as module:attribute. The simulated teacher follows its reward.",
+            "as module:attribute. Or logs: an .npz, or minari:ID. The simulated teacher follows "
+            "its reward.",
         ),
     ] = "gridworld",
     method: Annotated[
         str | None,
         typer.Option(
-            help="How comparisons are chosen. By default regime, or adaptive on landmarks."
+            help="How comparisons are chosen. By default regime on tables, and otherwise adaptive."
         ),
     ] = None,
     labels: Annotated[int, typer.Option(help="Comparisons to ask for.")] = 200,
@@ -45,6 +53,14 @@ def run(
         str | None,
         typer.Option(
             help="For Gymnasium, your function of (observation, action), as module:attribute."
+        ),
+    ] = None,
+    planner: PlannerOption = None,
+    reward: RewardOption = None,
+    score_on: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For logs, the Gymnasium environment that scores the policy."
         ),
     ] = None,
     optimal_value: Annotated[
@@ -68,22 +84,32 @@ def run(
     from regime_jax._core import checks
     from regime_jax.envs.loading import task_maker
     from regime_jax.pipeline.run import prepare
+    from regime_jax.worlds.making import resolve
 
     reuse_compiled_code()
-    config = rj.Config(method, labels, episodes, known_dynamics)
+    own = {"planner": planner, "reward": reward}
+    own = {name: resolve(x) if ":" in x else x for name, x in own.items() if x is not None}
+    config = rj.Config(method, labels, episodes, known_dynamics, **own)  # type: ignore[arg-type]
     for_task, for_run = jax.random.split(
         jax.random.key(checks.count("seed", seed, least=0, most=2**32 - 1))
     )
     for path in filter(None, (save, gif, plot)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
-    task = rj.envs.load(
-        env, for_task, horizon=horizon, **({"features": features} if features else {})
-    )
-    task, config = prepare(dataclasses.replace(task, optimal_value=optimal_value), config)
+    settings = {"features": features, "score_on": score_on}
+    task = rj.envs.load(env, for_task, horizon=horizon, **{k: x for k, x in settings.items() if x})
+    if optimal_value is not None:
+        task = dataclasses.replace(task, optimal_value=optimal_value)
+    if gif is not None and not (task.environment or task).mdp.live:
+        raise ValueError("logs cannot film a policy: name their environment in --score-on")
+    task, config = prepare(task, config)
     with progress():
         result = _run_in_stages(for_run, task, config)
     summary = {"env": env, "method": config.method, "seed": seed} | _summary(task, result)
+    summary["planner"] = (
+        config.planner if isinstance(config.planner, str) else type(config.planner).__name__
+    )
+    summary["planner"] = summary["planner"].replace("PolicySearch", "search")
     if json:
         print_json(summary)
     else:
@@ -95,7 +121,9 @@ def run(
         rj.plots.save(rj.plots.run_report(task, result), plot)
     if gif is not None:
         table = task.mdp.traced and task_maker(env) is rj.envs.from_gymnasium
-        rj.plots.save_gif(gif, for_task, task, result.policy, env=env if table else None)
+        rj.plots.save_gif(
+            gif, for_task, task.environment or task, result.policy, env=env if table else None
+        )
 
 
 def _run_in_stages(key: Any, task: "Task", config: "Config") -> "Result":
@@ -106,14 +134,15 @@ def _run_in_stages(key: Any, task: "Task", config: "Config") -> "Result":
     from regime_jax._core.tracing import kernel
     from regime_jax.pipeline.config import Asking, Exploring, Fitting
     from regime_jax.pipeline.learner import explore_stage
-    from regime_jax.pipeline.run import finish_stage, label_stage
+    from regime_jax.pipeline.run import finish_stage, is_compiled, label_stage
 
     def stage(description: str, function: Any, *arguments: Any) -> Any:
         LOGGER.info(description)
         return jax.block_until_ready((kernel()(function) if traced else function)(key, *arguments))
 
-    traced = task.mdp.traced
+    traced = is_compiled(task, config)
     exploring = "Using the known dynamics" if config.known_dynamics else "Exploring"
+    exploring = exploring if task.mdp.live else "Learning a model from the logs"
     dynamics = stage(exploring, explore_stage, task.mdp, config.stage(Exploring))
     asking = (task, dynamics, config.stage(Asking), config.teacher)
     state = stage(
@@ -126,7 +155,11 @@ def _summary(task: "Task", result: "Result") -> dict[str, Any]:
     import numpy as np
 
     scalars = {name: np.asarray(number).item() for name, number in result.numbers().items()}
-    if result.reward_map is not None:
+    scalars["neural"] = result.network is not None
+    if result.coverage is not None:
+        scalars |= {name: float(share) for name, share in vars(result.coverage).items()}
+        scalars["coverage"] = str(result.coverage)
+    if result.reward_map is not None or result.network is not None:
         return scalars | {"features": None, "theta": None, "true_theta": None}
     theta, true = np.asarray(result.theta), None if callable(task.theta) else np.asarray(task.theta)
     names = task.feature_names or [f"feature {index}" for index in range(theta.shape[-1])]
@@ -142,17 +175,24 @@ def _print_report(summary: dict[str, Any]) -> None:
         print(
             f"  gap     {summary['gap']:.3f}   (0 is optimal, 1 is no better than random actions)"
         )
-    print(
-        f"  value   {summary['value']:.{3 if abs(summary['value']) < 100 else 1}f}"
-        + ("" if exact else f" ± {summary['value_error']:.2g}, over fresh episodes")
-        + f"   (random actions get {summary['random_value']:.4g}"
-        + (f", and the optimum is {summary['optimal_value']:.4g})" if known else ")")
-    )
+    if "coverage" in summary and math.isnan(summary["value"]):
+        print("  value   unknown: logs cannot try a policy. Name their environment in --score-on")
+    else:
+        print(
+            f"  value   {summary['value']:.{3 if abs(summary['value']) < 100 else 1}f}"
+            + ("" if exact else f" ± {summary['value_error']:.2g}, over fresh episodes")
+            + f"   (random actions get {summary['random_value']:.4g}"
+            + (f", and the optimum is {summary['optimal_value']:.4g})" if known else ")")
+        )
     print(
         "  cost    {labels_used:,} simulated labels in {rounds} round(s), "
         "and {episodes_used:,} episodes of {steps_used:,} steps in all".format(**summary)
     )
-    if summary["theta"] is None:
+    if "coverage" in summary:
+        print(f"\n{summary['coverage']}")
+    if summary["neural"]:
+        print("\nThe reward is a neural network. --plot FILE draws it.")
+    elif summary["theta"] is None:
         print("\nThe reward was learned on generic features. --plot FILE draws it.")
     else:
         _print_weights(summary)
@@ -164,6 +204,14 @@ def _print_report(summary: dict[str, Any]) -> None:
         print(
             f"\nThe model looks wrong by {summary['model_error']:.0%}, so the policy may be poor. "
             "This method needs advantages that are linear in the features; the others do not."
+        )
+    elif summary["model_suspect"] and "coverage" in summary:
+        print(
+            "\nDo not rely on the policy: the logs cover too little of it, or have too many dimensions."
+        )
+    elif summary["model_suspect"] and summary["planner"] == "search":
+        print(
+            "\nThe search found no policy that clearly beats random actions under the learned reward."
         )
     elif summary["model_suspect"]:
         print(

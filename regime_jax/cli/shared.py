@@ -16,6 +16,19 @@ import typer
 LINE_SECONDS = 5
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+PlannerOption = Annotated[
+    str | None,
+    typer.Option(
+        help="counts, ridge, landmarks, search, or your own as module:attribute. By default as "
+        "suits the environment."
+    ),
+]
+RewardOption = Annotated[
+    str | None,
+    typer.Option(
+        help="linear, neural, or your NeuralReward as module:attribute. By default linear."
+    ),
+]
 
 
 def print_json(result: dict[str, Any]) -> None:

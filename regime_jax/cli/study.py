@@ -12,7 +12,13 @@ import typer
 
 from regime_jax import study
 from regime_jax.cli.fit import column_list, print_quality, print_weights, split_names
-from regime_jax.cli.shared import JsonOption, print_json, reuse_compiled_code
+from regime_jax.cli.shared import (
+    JsonOption,
+    PlannerOption,
+    RewardOption,
+    print_json,
+    reuse_compiled_code,
+)
 from regime_jax.cli.shared import progress as showing_progress
 
 app = typer.Typer(
@@ -30,7 +36,7 @@ Env = Annotated[
     str | None,
     typer.Option(
         help="A built-in task, an .npz, a Gymnasium id, or your own Gymnasium environment as "
-        "module:attribute (its class, or a function that makes it)."
+        "module:attribute (its class, or a function that makes it). Or logs: an .npz, or minari:ID."
     ),
 ]
 Features = Annotated[
@@ -78,6 +84,8 @@ def new(
     episodes: Episodes = None,
     frames: Frames = True,
     method: Method = None,
+    planner: PlannerOption = None,
+    reward: RewardOption = None,
     json: JsonOption = False,
 ) -> None:
     """Explore, choose the first pairs, and write queries.csv and label.html."""
@@ -95,6 +103,8 @@ def new(
             episodes=episodes,
             frames=frames,
             method=method,
+            planner=planner,
+            reward=reward,
         )
     _announce(folder, progress, json)
 
@@ -134,6 +144,8 @@ def serve(
     episodes: Episodes = None,
     frames: Frames = True,
     method: Method = None,
+    planner: PlannerOption = None,
+    reward: RewardOption = None,
 ) -> None:
     """Label live in the browser. With --env or --pool, start the study first if it is new."""
     from regime_jax.study.live.running import FIRST_PAIRS, check_settings
@@ -152,6 +164,8 @@ def serve(
         "episodes": episodes,
         "frames": None if frames else False,
         "method": method,
+        "planner": planner,
+        "reward": reward,
     }
     if given := {name: value for name, value in options.items() if value is not None}:
         from regime_jax.study.rounds import new_or_same
@@ -284,7 +298,7 @@ def fit(folder: Folder, json: JsonOption = False) -> None:
     if json:
         print_json(dataclasses.asdict(report))
         return
-    if study.status(folder).features:
+    if study.status(folder).features and not report.neural:
         print_weights(report)
     else:
         print_quality(report)
@@ -302,7 +316,7 @@ def fit(folder: Folder, json: JsonOption = False) -> None:
             f"More labels could still gain {report.remaining_value:.3g} in return on average; "
             f"the chance of more than {report.remaining_value_upper:.3g} is about one in ten."
         )
-    print(report.advice)
+    print(*filter(None, (report.coverage, report.advice)), sep="\n")
     for path in filter(None, (report.saved, report.picture)):
         print(f"Saved {path}")
 

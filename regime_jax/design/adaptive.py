@@ -8,6 +8,8 @@ from regime_jax.design.pool import pick_pairs
 from regime_jax.design.targeting import policy_stakes, targeted_pool
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
+FEWEST_TARGETS = 8
+
 
 def adaptive(key: PRNGKeyArray, knowledge: Knowledge, pairs: int) -> Pool:
     """Run a pool of probing policies, and pick the pairs that best tell the plausible ones apart.
@@ -36,7 +38,8 @@ def plausible_pool(
     rewards = posterior.theta + spreads * (posterior.sample(for_rewards, count) - posterior.theta)
 
     def pick(features: Float[Array, "M d"]) -> Int[Array, "N 2"]:
-        targets = features[: runs * count]
+        # A few episodes span too few directions to stand for what is at stake.
+        targets = features[: runs * count] if runs * count >= FEWEST_TARGETS else None
         return pick_pairs(for_pairs, features, pairs=pairs, posterior=posterior, targets=targets)
 
     return Pool(OptimalFor(rewards), pick, runs)

@@ -14,8 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from regime_jax import reward
 from regime_jax._core import checks
-from regime_jax._core.batching import one_at_a_time
 from regime_jax._core.centring import centred
+from regime_jax._core.factor import eigen
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.padding import padded
 from regime_jax._core.tracing import is_plain, kernel, public
@@ -125,18 +125,13 @@ def stakes_of(targets: Float[Array, "K *H d"], posterior: Posterior) -> Float[Ar
     )
     count, size = whitened.shape
     if count >= size:
-        values, vectors = _eigen(whitened.T @ whitened)
+        values, vectors = eigen(whitened.T @ whitened)
         return vectors * jnp.maximum(safe_divide(values, values.max()), FLOOR) ** 0.25
     # Fewer targets than weights span few directions, which the smaller product gives as well.
-    values, vectors = _eigen(whitened @ whitened.T)
+    values, vectors = eigen(whitened @ whitened.T)
     sizes = jnp.maximum(values, count * jnp.finfo(values.dtype).eps * values.max())
     scaled = safe_divide(whitened.T @ vectors, sizes**0.25 * values.max() ** 0.25)
     return scaled + FLOOR**0.25 * jnp.eye(size, count)
-
-
-@one_at_a_time
-def _eigen(covariance: Float[Array, "D D"]) -> tuple[Float[Array, "D"], Float[Array, "D D"]]:
-    return tuple(jnp.linalg.eigh(covariance))
 
 
 def target_gain(outlook: Outlook) -> Float[Array, "*pairs"]:

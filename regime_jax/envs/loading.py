@@ -12,8 +12,10 @@ from jaxtyping import PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax.envs.continuous import continuous_linear, puddle_world
+from regime_jax.envs.driver import driver
 from regime_jax.envs.finite import combination_lock, garnet, gridworld, random_linear, river_swim
 from regime_jax.envs.gym import from_gymnasium
+from regime_jax.envs.logs import MINARI, from_logs, from_minari
 from regime_jax.io.files import read_arrays
 from regime_jax.mdp.constructors import linear_mdp, sparse_mdp, tabular_mdp
 from regime_jax.pipeline.task import Task
@@ -26,16 +28,18 @@ BUILT_IN: dict[str, Callable[..., Task]] = {
     "combination_lock": combination_lock,
     "continuous_linear": continuous_linear,
     "puddle_world": puddle_world,
+    "driver": driver,
 }
 
 ARRAYS = (
     *("transitions", "successors", "probabilities", "measures", "features", "initial", "horizon"),
     *("theta", "terminal", "per_outcome", "action_mask", "feature_names"),
 )
+LOGS = ("observations", "actions", "rewards", "terminated", "features", "lengths")
 
 
 def load(name: str, key: PRNGKeyArray, *, horizon: int | None = None, **settings: Any) -> Task:
-    """A built-in task drawn with `key`, a Gymnasium id, or the path of an .npz file."""
+    """A built-in task drawn with `key`, a Gymnasium id, minari:ID, or the path of an .npz file."""
     if horizon is not None:
         settings["horizon"] = horizon
     maker = task_maker(name)
@@ -48,13 +52,26 @@ def task_maker(name: str) -> Callable[..., Task]:
     """The function that makes a named task: from a key if it is built in, or else from the name."""
     if name.lower().endswith(".npz") or (name not in BUILT_IN and os.path.isfile(name)):
         return from_npz
+    if name.startswith(MINARI):
+        return from_minari
     if re.fullmatch(r".+-v\d+|[A-Z].*|[\w.]+:.+", name) and name.lower() not in BUILT_IN:
         return from_gymnasium
     return BUILT_IN[checks.choice("task", name, BUILT_IN)]
 
 
+def names_logs(name: str) -> bool:
+    if name.startswith(MINARI) or not os.path.isfile(name):
+        return name.startswith(MINARI)
+    return "observations" in read_arrays(name, "observations")
+
+
 def from_npz(
-    path: str | os.PathLike[str], *, horizon: int | None = None, needs_theta: bool = True
+    path: str | os.PathLike[str],
+    *,
+    horizon: int | None = None,
+    needs_theta: bool = True,
+    features: Any = None,
+    score_on: Any = None,
 ) -> Task:
     """A task from a file whose arrays are named as the constructors' arguments, plus `theta`.
 
@@ -62,6 +79,9 @@ def from_npz(
     (with `probabilities`, unless each pair has one successor); `measures`. `terminal`,
     `per_outcome`, `action_mask` and `feature_names` are optional.
     Without `needs_theta`, a missing θ is zero.
+
+    A file with `observations` holds logs instead, named as `from_logs`' arguments, which also
+    takes `features` and `score_on`. If they are padded, `lengths` gives each episode's steps.
     """
     arrays = read_arrays(path)
     if "regime_jax" in arrays:
@@ -72,10 +92,19 @@ def from_npz(
             raise ValueError(f"{path} has no array named {name!r}. It has: {', '.join(arrays)}")
         return arrays[name]
 
-    for name in arrays.keys() - set(ARRAYS):
+    known = set(LOGS if "observations" in arrays else ARRAYS)
+    for name in arrays.keys() - known:
         # Extra arrays are harmless, but a misspelt optional one would silently change the task.
-        for meant in difflib.get_close_matches(name.lower(), set(ARRAYS) - arrays.keys(), 1, 0.8):
+        for meant in difflib.get_close_matches(
+            name.lower(), known - arrays.keys(), 1, 0.7 if known == set(LOGS) else 0.8
+        ):
             raise ValueError(f"{path} has an array named {name!r}. Did you mean {meant!r}?")
+    if "observations" in arrays:
+        array("actions")
+        columns = _unpadded(arrays) | ({} if features is None else {"features": features})
+        return from_logs(**columns, horizon=horizon, score_on=score_on)
+    if features is not None or score_on is not None:
+        raise ValueError(f"{path} holds a table and not logs, so it takes no features or score_on")
     if horizon is None:
         stored = array("horizon")
         whole = stored.size == 1 and stored.dtype.kind in "iuf" and stored.item() % 1 == 0
@@ -107,3 +136,17 @@ def from_npz(
         checks.shape("feature_names", arrays["feature_names"], {"[d]": (mdp.dimension,)})
         names = tuple(arrays["feature_names"].astype(str).tolist())
     return Task(mdp, checks.theta(theta, horizon, mdp.dimension), names)
+
+
+def _unpadded(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The logs' arrays, each cut to its episode's length."""
+    columns: dict[str, Any] = {name: arrays[name] for name in LOGS[:-1] if name in arrays}
+    if "lengths" not in arrays:
+        return columns
+    checks.shape("lengths", arrays["lengths"], {"[K]": arrays["actions"].shape[:1]})
+    lengths = np.asarray(checks.indices("lengths", arrays["lengths"], 2**31 - 1))
+    for name, column in columns.items():
+        if column.ndim > 1 and len(column) == len(lengths):
+            ends = lengths + (name == "observations")
+            columns[name] = [rows[:end] for rows, end in zip(column, ends, strict=True)]
+    return columns

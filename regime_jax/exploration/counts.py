@@ -125,7 +125,9 @@ class Counts:
     def _added_from_python(self, episodes: Trajectory) -> tuple["Counts", Bool[Array, ""]]:
         assert episodes.terminated is not None
         last = episodes.active[:, -1] & ~episodes.terminated
-        states = jnp.where(jnp.c_[episodes.active, last], episodes.states, len(self.starts) - 1)
+        real = jnp.c_[episodes.active, last]
+        real = real if episodes.cut is None else real | episodes.cut[:, None]
+        states = jnp.where(real, episodes.states, len(self.starts) - 1)
         offset = updated_offset(self.offset, episodes, first=~self.starts.any())
         added = dataclasses.replace(self, offset=offset)
         added = added._added(dataclasses.replace(episodes, states=states))
@@ -136,22 +138,29 @@ class Counts:
         return added, added.counts[:, -1].any()
 
     def _added(self, episodes: Trajectory) -> "Counts":
-        counted = self.counted(episodes, jnp.ones(len(episodes.actions), bool))
+        ran = jnp.ones(len(episodes.actions), bool)
+        if episodes.cut is not None:
+            ran = episodes.active | ~episodes.cut[:, None]
+        counted = self.counted(episodes, ran)
         return dataclasses.replace(counted, features=self._features_with(episodes))
 
-    def counted(self, paths: Path | Trajectory, ran: Bool[Array, "K"]) -> "Counts":
-        """Add the transitions of the episodes that `ran`."""
-        states, reached = paths.states[:, :-1], paths.states[:, 1:]
+    def counted(self, paths: Path | Trajectory, ran: Bool[Array, "K *H"]) -> "Counts":
+        """Add the transitions of the episodes, or of the steps, that `ran`."""
+        states, reached, ran = paths.states[:, :-1], paths.states[:, 1:], ran.reshape(len(ran), -1)
         steps, pair = jnp.arange(self.horizon) % len(self.counts), (paths.actions, states)
         successors, slots, weights = self.successors, reached, ran.astype(self.counts.dtype)
         if successors is not None:
-            successors, slots = _place(successors, steps, *pair, reached, ran[:, None])
+            successors, slots = _place(successors, steps, *pair, reached, ran)
         return dataclasses.replace(
             self,
-            counts=self.counts.at[steps, slots, *pair].add(weights[:, None]),
+            counts=self.counts.at[steps, slots, *pair].add(weights),
             successors=successors,
-            starts=self.starts.at[states[:, 0]].add(weights),
+            starts=self.starts.at[states[:, 0]].add(weights[:, 0]),
         )
+
+    def support(self, model: MDP) -> Float[Array, "T A S"]:
+        """The visits of each pair."""
+        return self.counts.sum(1)
 
     def _features_with(self, episodes: Trajectory) -> Float[Array, "T d A S"]:
         if not self.observed:
@@ -166,12 +175,11 @@ class Counts:
         return self._model(repaired=not self.optimism.paper)
 
     @kernel()
-    def unexplored_value(self, theta: Float[Array, "*H d"]) -> Float[Array, ""]:
+    def unexplored_value(self, model: MDP, theta: Float[Array, "*H d"]) -> Float[Array, ""]:
         """What the best policy would gain if each untried action led to the best of rewards.
 
         From there on, every step is credited with more than any step has yet been seen to pay.
         """
-        model = self.model()
         untried = self.counts.sum(1) == 0
         untried = untried if self.terminal is None else untried & ~self.terminal
         rewards = linear_scores(theta, model.feature_table)
@@ -182,7 +190,7 @@ class Counts:
         dynamics: Any = model.dynamics
         table = dynamics.probabilities * ~untried[:, None]
         dynamics = dataclasses.replace(dynamics, probabilities=table)
-        hoped = solve(dataclasses.replace(model, dynamics=dynamics), hopes)[0]
+        hoped = solve(dataclasses.replace(self.model(), dynamics=dynamics), hopes)[0]
         return jnp.maximum(hoped - solve(model, rewards)[0], 0) * untried.any()
 
     def _model(self, repaired: bool) -> MDP:
@@ -238,7 +246,7 @@ def _place(
     actions: Int[Array, "K H"],
     states: Int[Array, "K H"],
     reached: Int[Array, "K H"],
-    wanted: Bool[Array, "K 1"],
+    wanted: Bool[Array, "K #H"],
 ) -> tuple[Int[Array, "T W A S"], Int[Array, "K H"]]:
     """Find each next state's slot in its pair's list, and list the new ones that are `wanted`.
 

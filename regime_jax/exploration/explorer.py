@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from regime_jax import theory
 from regime_jax._core import checks
 from regime_jax._core.tracing import concatenated, public, record
-from regime_jax.exploration.models import basis_bound, blank_planner, planner_name
+from regime_jax.exploration.models import basis_bound, blank_planner, planner_for
 from regime_jax.exploration.optimism import PRACTICAL_BONUS, Optimism
 from regime_jax.interfaces import Model, Planner, Trajectory, World
 from regime_jax.mdp.rollouts import checked_world, stage
+from regime_jax.planning.archive import Archive
 
 RULES = ("practical", "paper")
 MAX_EPISODES = 10_000_000
@@ -39,7 +40,7 @@ def explore(
     rule: str | None = None,
     replan_growth: ArrayLike | None = None,
     resume: Exploration | None = None,
-    planner: str | None = None,
+    planner: Any = None,
 ) -> Exploration:
     """Learn the dynamics without rewards, by seeking out what is least known (Algorithm 4).
 
@@ -59,9 +60,12 @@ def explore(
             geometric mean over the steps). It is 2 by default, and 1, every episode, for "paper".
         resume: an earlier result, whose settings are kept. With the same key, 50 episodes and then
             50 more are the same as 100, except on landmarks.
-        planner: "counts", "ridge" or "landmarks".
+        planner: as in `Config`. Here "search" is the default only where there can be no model, and
+            gives an archive of random policies, which only a `Learner` improves.
     """
     world: Any = checked_world(mdp)
+    if not world.live:
+        raise ValueError("logs cannot be explored: pass them to a Learner, or to run")
     episodes = checks.count("episodes", episodes, most=MAX_EPISODES)
     paper = checks.choice("rule", "practical" if rule is None else rule, RULES) == "paper"
     beta = None if bonus is None else checks.scalar("bonus", bonus)
@@ -72,7 +76,7 @@ def explore(
     tuned = paper or any(setting is not None for setting in (beta, penalty, growth))
     if resume is not None:
         planner = _check_resume(world, resume, None if rule is None else paper, penalty)
-    name = planner_name(world, planner, prefer_ridge=tuned)
+    name = planner_for(world, planner, prefer_ridge=tuned, modelled=True)
     sampled = name == "ridge" and world.continuous
     each = world.actions * world.basis_size if sampled else world.dimension
     checks.storage(f"{episodes:,} episodes", episodes, world.horizon, each + 4)
@@ -88,6 +92,8 @@ def _check_resume(world: Any, resume: Any, paper: bool | None, ridge: Array | No
     if not isinstance(resume, Exploration):
         raise ValueError(f"resume must be a result of explore, not {type(resume).__name__}")
     model: Any = resume.model
+    if isinstance(model, Archive):
+        raise ValueError("policy search goes on in a Learner, and not by resume")
     continuous = model.costly or model.sampled
     if (
         (world.horizon, world.actions, world.continuous)
@@ -124,7 +130,7 @@ def _explore(
     key: PRNGKeyArray,
     world: World,
     episodes: int,
-    name: str,
+    name: Any,
     paper: bool,
     settings: tuple[Array | None, ...],
     resume: Exploration | None,

@@ -32,11 +32,10 @@ from regime_jax.exploration.transitions import (
     thinned,
 )
 from regime_jax.interfaces import Trajectory
-from regime_jax.mdp.generic import GenericFeatures
+from regime_jax.mdp.generic import GenericFeatures, action_codes, endings, observed
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import repeat_policy
-from regime_jax.planning.landmarks import WALKS, LandmarkModel, LandmarkPolicy, Landmarks, steps_of
-from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_STEERED
+from regime_jax.planning.landmarks import WALKS, LandmarkModel, LandmarkPolicy, Landmarks
 
 # The landmarks, and the transitions of each action: for up to three observed numbers, and for more.
 LANDMARKS = (4096, 8192)
@@ -49,6 +48,9 @@ INTAKE = 8192
 ROUNDS = 12
 EXPLORERS = 8
 RANDOMNESS = 0.1
+# Logs cover a pair if its transitions are at most this many times as far as those of the commonest
+# action are, at this share of the landmarks.
+REACH, USUAL = 2, 0.9
 
 
 @record
@@ -74,11 +76,6 @@ class LandmarkPlanner:
     @staticmethod
     def empty(world: Any) -> "LandmarkPlanner":
         actions, size = world.actions, world.observation_size
-        if actions > MAX_STEERED or size > MAX_OBSERVED:
-            raise ValueError(
-                f"landmarks take at most {MAX_STEERED} actions and {MAX_OBSERVED} numbers in an "
-                f"observation, and this world has {actions:,} and {size:,}. Give it a basis"
-            )
         # More dimensions need more landmarks, and more actions make each one dearer.
         affordable = max(LEAST_LANDMARKS, 1 << (MAX_PAIRS // actions).bit_length() - 1)
         rows = (actions, min(LANDMARKS[size > 3], affordable))
@@ -124,6 +121,12 @@ class LandmarkPlanner:
         built = _build(self.memory, self.starts, self.horizon)
         return _described(*built, self.generic, self.spaces, self.offset, self.memory.ended)
 
+    def support(self, model: LandmarkModel) -> Float[Array, "A S"]:
+        """How well each pair is known: fully, or not at all if its transitions are too far away."""
+        distances = jnp.where(self.memory.used.any(1)[:, None], model.novelty, jnp.inf)
+        usual = jnp.nanquantile(jnp.where(model.running, distances.min(0), jnp.nan), USUAL)
+        return jnp.where(distances <= REACH * usual, jnp.inf, 0)
+
     def _dynamics(self) -> LandmarkModel:
         model = _build(self.memory, self.starts, self.horizon)[0]
         return dataclasses.replace(model, spaces=self.spaces)
@@ -131,8 +134,8 @@ class LandmarkPlanner:
     def _with(self, world: Any, episodes: Trajectory) -> "LandmarkPlanner":
         # Generic features are computed where they are needed, and not remembered.
         episodes = dataclasses.replace(episodes, features=episodes.features[..., : world.dimension])
-        view = world.spaces or world
-        batches, starts, offset = _intake(view, episodes, self.starts, self.absorbed, self.offset)
+        seen = observed(world, episodes)
+        batches, starts, offset = _intake(seen, self.starts, self.absorbed, self.offset)
         if not is_traced(batches):
             batches = take(batches, slice(-(-int(episodes.active.sum()) // INTAKE) or 1))
         keys = numbered_keys(jax.random.key(0), len(batches[1]), self.absorbed)
@@ -145,17 +148,16 @@ class LandmarkPlanner:
     def _with_features(self, world: Any) -> "LandmarkPlanner":
         if world.dimension or self.generic is not None:
             return self
-        actions = jnp.eye(world.actions) if self.spaces is None else self.spaces.action_codes()
-        generic = _draw_features(self.memory, jnp.asarray(actions, float), self.horizon)
+        generic = _draw_features(self.memory, action_codes(world), self.horizon)
         return dataclasses.replace(self, generic=generic)
 
 
 @kernel()
 def _intake(
-    view: Any, episodes: Trajectory, starts: Array, absorbed: Array, offset: Array | None
+    episodes: Trajectory, starts: Array, absorbed: Array, offset: Array | None
 ) -> tuple[tuple[Transitions, Array], Array, Array | None]:
     """The transitions and actions in batches, the used ones first; the new starts; the offset."""
-    seen, ended = steps_of(view, jax.lax.stop_gradient(episodes))
+    seen, ended = jax.lax.stop_gradient(episodes.states), endings(episodes)
     offset = updated_offset(offset, episodes, first=absorbed == 0)
     features = jax.lax.stop_gradient(episodes.less(offset))
     parts = (seen[:, :-1], jnp.diff(seen, axis=1), features, ended, episodes.allowed)

@@ -1,52 +1,89 @@
-"""Choosing a planner for a world, and learning a model from episodes that you already have."""
+"""Choosing a planner for a world."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import kernel, numbered_keys, public
+from regime_jax._core.tracing import numbered_keys
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.landmarks import LandmarkPlanner
 from regime_jax.exploration.optimism import Optimism
 from regime_jax.exploration.regression import Regression
 from regime_jax.exploration.sampled import Samples
-from regime_jax.interfaces import Model, Planner, Trajectory
+from regime_jax.exploration.search import PolicySearch, Search
+from regime_jax.interfaces import Planner, Trajectory
 from regime_jax.mdp.dynamics import Sparse
-from regime_jax.mdp.finite import MDP, feature_table
-from regime_jax.mdp.offsets import without_offset
 from regime_jax.planning.optimistic import feature_bound
-from regime_jax.worlds.simulator import Simulator
+from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_SEARCHED, MAX_STEERED
 
-PLANNERS = ("counts", "ridge", "landmarks")
+PLANNERS = ("counts", "ridge", "landmarks", "search")
+# Landmarks blur the dynamics of more observed numbers, so policy search is the default there.
+MAX_SHARP = 6
 # The most numbers in the plan that a Python environment's counts need for every episode.
 MAX_TABLE = 10**7
 
 
-def planner_name(world: Any, given: str | None = None, prefer_ridge: bool = False) -> str:
-    """The planner for a world. Only a simulator with features has a choice."""
-    if not world.continuous:
-        options = ["ridge" if world.linear else "counts"]
-    elif not world.traced or not world.dimension:
-        options = ["landmarks"]
-    else:
-        options = ["ridge", "landmarks"] if world.linear or prefer_ridge else ["landmarks", "ridge"]
-    if given is not None and checks.choice("planner", given, PLANNERS) not in options:
-        raise ValueError(f"planner={given!r} does not suit this world: use {' or '.join(options)}")
-    if prefer_ridge and (given or options[0]) == "landmarks":
+def checked_planner(given: Any) -> Any:
+    """A name, the settings of policy search, or the user's own `Planner`."""
+    if isinstance(given, PolicySearch | Planner | None):
+        return given
+    return PolicySearch(given) if callable(given) else checks.choice("planner", given, PLANNERS)
+
+
+def planner_for(
+    world: Any, given: Any = None, prefer_ridge: bool = False, modelled: bool = False
+) -> Any:
+    """The planner for a world: a name, a settled `PolicySearch`, or the user's own.
+
+    `modelled` asks for a model of the dynamics wherever there can be one.
+    """
+    if isinstance(given := checked_planner(given), Planner):
+        return given
+    options = _options(world, prefer_ridge, modelled)
+    name = "search" if isinstance(given, PolicySearch) else given or options[0]
+    if name not in options:
+        raise ValueError(f"planner={name!r} does not suit this world: use {' or '.join(options)}")
+    if prefer_ridge and name in ("landmarks", "search"):
+        way = "on landmarks, which take" if name == "landmarks" else "by policy search, which takes"
         raise ValueError(
-            'this world is planned on landmarks, which take no rule="paper", bonus, exploration '
-            "ridge, replan_growth or reward for each step"
+            f'this world is planned {way} no rule="paper", bonus, exploration ridge, replan_growth '
+            "or reward for each step"
         )
-    return given or options[0]
+    if name != "search":
+        return name
+    return (given if isinstance(given, PolicySearch) else PolicySearch()).settled(world)
 
 
-def blank_planner(world: Any, name: str, optimism: Optimism) -> Planner:
+def _options(world: Any, prefer_ridge: bool, modelled: bool) -> list[str]:
+    """The planners that suit a world, with the default first."""
+    if not world.continuous:
+        return ["ridge" if world.linear else "counts"]
+    size, listed = world.observation_size, world.actions > 0
+    suits = {
+        "landmarks": listed and size <= MAX_OBSERVED and world.actions <= MAX_STEERED,
+        "search": world.live and size <= MAX_SEARCHED,
+        "ridge": listed and world.traced and world.dimension > 0,
+    }
+    order = ["landmarks", "search"] if size <= MAX_SHARP or modelled else ["search", "landmarks"]
+    order.insert(0 if world.linear or prefer_ridge else 2 - modelled, "ridge")
+    if not any(suits.values()):
+        raise ValueError(
+            f"an observation has {size:,} numbers, above the limit of {MAX_SEARCHED}. Give the "
+            "simulator `observe`, or a basis"
+        )
+    return [name for name in order if suits[name]]
+
+
+def blank_planner(world: Any, name: Any, optimism: Optimism) -> Planner:
     """What is known before any episode: sizes and features, and nothing of the dynamics."""
+    if isinstance(name, Planner):
+        return name
+    if isinstance(name, PolicySearch):
+        return Search.empty(world, name)
     if name == "landmarks":
         return LandmarkPlanner.empty(world)
     if world.continuous:
@@ -80,8 +117,12 @@ def blank_planner(world: Any, name: str, optimism: Optimism) -> Planner:
     )
 
 
-def planner_from(world: Any, name: str, episodes: Trajectory, ridge: Array | None) -> Planner:
+def planner_from(world: Any, name: Any, episodes: Trajectory, ridge: Array | None) -> Planner:
     """A planner that has absorbed these episodes and no others."""
+    if isinstance(name, PolicySearch):
+        raise ValueError(
+            "policy search must know the policies behind its episodes, so it takes no explorer"
+        )
     blank = blank_planner(world, name, Optimism.practical(world.horizon, ridge))
     return blank.reserve(len(episodes.actions)).absorb(world, episodes)
 
@@ -92,92 +133,3 @@ def basis_bound(world: Any) -> Float[Array, ""]:
         return feature_bound(world.basis) if world.linear else jnp.ones(())
     states = jax.vmap(world.reset)(numbered_keys(jax.random.key(0), 16))
     return feature_bound(jax.vmap(world.basis_at)(states).T[None])
-
-
-@public
-def model_from_trajectories(
-    features: Float[ArrayLike, "*H S A d"] | Simulator,
-    states: Int[ArrayLike, "K H+1"],
-    actions: Int[ArrayLike, "K H"],
-    *,
-    linear: bool = False,
-    stationary: bool = True,
-    ridge: ArrayLike | None = None,
-) -> Model:
-    """A model from episodes that you already have.
-
-    Args:
-        features: the reward features `[S,A,d]` or `[H,S,A,d]`; for continuous states, the
-            simulator, of which only the feature functions and `terminal` are used.
-        states: `[K,H+1]`, or a pytree with those leading axes. Pad an episode that ends early with
-            a state whose features are zero.
-        actions: `[K,H]`.
-        linear: the dynamics are linear in the features, so regress on them instead of counting.
-            This model is differentiable in the features. A simulator with a basis needs no telling.
-        stationary: the dynamics are the same at every step, so pool the steps.
-        ridge: λ of the regression; by default, small beside each feature's size.
-    """
-    checks.shape("actions", checks.floats("actions", actions), {"[K, H]": (None, None)})
-    episodes, horizon = np.shape(actions)
-    checks.count("the number of episodes", episodes)
-    checks.count("the number of steps", horizon)
-    penalty = None if ridge is None else checks.scalar("ridge", ridge, positive=True)
-    if isinstance(features, Simulator):
-        taken = checks.indices("actions", actions, features.actions)
-        checks.shape("actions", taken, {"[K, H]": (None, features.horizon)})
-        visited = jax.tree.map(jnp.asarray, states)
-        for leaf in jax.tree.leaves(visited):
-            wanted = (episodes, horizon + 1, *leaf.shape[2:])
-            checks.shape("states", leaf, {"[K, H + 1, ...]": wanted})
-        name = planner_name(features, prefer_ridge=linear or ridge is not None)
-        return _continuous_model(features, visited, taken, penalty, name)
-    # A regression's features are its basis too, so they must stay as they are.
-    features, offset = (
-        (features, None) if linear else without_offset(features, np.ones((1, 1), bool))
-    )
-    table = feature_table(features, horizon)
-    taken = checks.indices("actions", actions, table.shape[2])
-    visited = checks.indices("states", states, table.shape[3])
-    checks.shape("states", visited, {"[K, H + 1]": (episodes, horizon + 1)})
-    pooled = stationary and not (linear and len(table) > 1)
-    width = None if linear else _most_successors(visited, taken, table.shape[2:])
-    model = _finite_model(table, visited, taken, penalty, linear, pooled, width)
-    return dataclasses.replace(model, offset=offset)
-
-
-def _most_successors(states: Array, actions: Array, sizes: tuple[int, ...]) -> int | None:
-    """The width of a sparse model, or None if it must be dense because the data are traced."""
-    if checks.is_traced((states, actions)):
-        return None
-    visited = np.asarray(states, np.int64)
-    pairs = np.asarray(actions, np.int64) * sizes[1] + visited[:, :-1]
-    seen = np.unique(pairs * sizes[1] + visited[:, 1:])
-    return int(np.bincount(seen // sizes[1]).max())
-
-
-@kernel("linear", "pooled", "width")
-def _finite_model(
-    table: Array,
-    states: Array,
-    actions: Array,
-    ridge: Array | None,
-    linear: bool,
-    pooled: bool,
-    width: int | None,
-) -> MDP:
-    optimism = Optimism.practical(actions.shape[1], ridge)
-    episodes = Trajectory(states, actions, jnp.zeros(()), jnp.ones(actions.shape, bool))
-    if linear:
-        return Regression.empty(table, optimism, pooled=pooled).absorb(None, episodes).model()
-    return Counts.empty(table, optimism, pooled=pooled, width=width).absorb(None, episodes).model()
-
-
-@kernel("name")
-def _continuous_model(
-    simulator: Simulator, states: Array, actions: Array, ridge: Array | None, name: str
-) -> Model:
-    before = jax.tree.map(lambda leaf: leaf[:, :-1], states)
-    active = jnp.cumsum(jax.vmap(jax.vmap(simulator.ended))(before), 1) == 0
-    features = jax.vmap(jax.vmap(simulator.features))(before, actions).astype(float)
-    episodes = Trajectory(states, actions, jnp.where(active[..., None], features, 0), active)
-    return planner_from(simulator, name, episodes, ridge).model()

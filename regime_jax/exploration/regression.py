@@ -187,6 +187,11 @@ class Regression:
         tables = dynamics, self.features, initial, horizon, self.basis_table
         return MDP(*tables, widths=widths, offset=self.offset)
 
+    def support(self, model: MDP) -> Float[Array, "T A S"]:
+        """The visits that each pair's width is worth. For one-hot features they are its own."""
+        before = jax.vmap(squared_widths, (None, 0))(covariance_factor(self.prior()), self.basis)
+        return visits_worth(before, model.widths**2)  # type: ignore[operator]
+
     def _regressed(self, prior: Float[Array, "r r"]) -> tuple[LowRank, Float[Array, "T A S"]]:
         visits, moments = self._over_steps(self.visits), self._over_steps(self.moments)
         return regress(self.basis, visits, moments, prior)
@@ -209,6 +214,12 @@ def regress(
 
     measures, widths = jax.lax.map(one, jnp.arange(len(visits)))
     return LowRank(measures), widths
+
+
+def visits_worth(before: Array, after: Array) -> Array:
+    """The visits that take φᵀΛ⁻¹φ from one value to another. Zero features need none."""
+    visits = safe_divide(before - after, before * after)
+    return jnp.where(after > 0, jnp.where(after < 0.999 * before, visits, 0), 1e9)
 
 
 def covariance_factor(covariance: Float[Array, "r r"]) -> Float[Array, "r r"]:

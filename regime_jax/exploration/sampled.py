@@ -13,7 +13,13 @@ from regime_jax._core.linalg import safe_divide
 from regime_jax._core.tracing import kernel, record, static, take
 from regime_jax.exploration.continuous import Progress, basis_along, explore_by_sampling
 from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, episode_noise
-from regime_jax.exploration.regression import regress, repair
+from regime_jax.exploration.regression import (
+    covariance_factor,
+    regress,
+    repair,
+    squared_widths,
+    visits_worth,
+)
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.finite import MDP
 from regime_jax.worlds.simulator import Simulator
@@ -105,6 +111,11 @@ class Samples:
     def visits(self) -> Float[Array, "H A K"]:
         """1 for the action that was taken at each sample."""
         return jax.nn.one_hot(self.actions, self.basis.shape[2], axis=1) * self.active[:, None]
+
+    def support(self, model: MDP) -> Float[Array, "H A K"]:
+        """The visits that each pair's width is worth."""
+        before = jax.vmap(squared_widths, (None, 0))(covariance_factor(self.prior()), self.basis)
+        return visits_worth(before, model.widths**2)  # type: ignore[operator]
 
     def taken(self) -> Float[Array, "H r K"]:
         return jnp.take_along_axis(self.basis, self.actions[:, None, None], 2, mode="clip")[:, :, 0]

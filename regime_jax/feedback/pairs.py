@@ -74,17 +74,17 @@ class Pairs:
             model = choice.model if isinstance(choice, Design) else knowledge.model
             model = jax.lax.stop_gradient(model)
             policies, episodes = play(key, world, model, choice, count, per_step)
-            episodes = knowledge.model.describe(world, episodes)
             if checked := min(checked, leading(policies)):
                 if isinstance(choice, Matches):
                     predicted = choice.features[choice.pairs.ravel()[:checked]]
                 else:
                     predicted = predicted_features(knowledge.model, policies, model, checked).sum(1)
-                forecast = predicted, episodes.less(knowledge.model.offset)[:checked].sum(1)
+                seen = knowledge.model.describe(world, take(episodes, slice(checked)))
+                forecast = predicted, seen.less(knowledge.model.offset).sum(1)
         if isinstance(choice, Pool):
-            earlier = kept and knowledge.model.describe(world, kept)
-            shown = concatenated(*(part for part in (episodes, earlier) if part is not None))
-            features = _pooled(jax.lax.stop_gradient(shown), per_step)
+            shown = concatenated(*(part for part in (episodes, kept) if part is not None))
+            seen = knowledge.model.describe(world, jax.lax.stop_gradient(shown))
+            features = _pooled(seen, per_step)
             indices = checks.indices("the method's pairs", choice.pick(features), len(features))
         else:
             assert episodes is not None
@@ -130,7 +130,7 @@ def collect(key: PRNGKeyArray, mdp: World, design: Design) -> Queries:
 
 
 def _sizes(world: Any) -> dict[str, int]:
-    sizes = {"H": world.horizon, "A": world.actions}
+    sizes = {"H": world.horizon} | ({"A": world.actions} if hasattr(world, "actions") else {})
     if getattr(world, "costly", False):
         return sizes | {"observation": world.observation_size}
     if world.continuous:
@@ -143,9 +143,16 @@ def _sizes(world: Any) -> dict[str, int]:
 @stage()
 def _collect(key: PRNGKeyArray, world: World, design: Design) -> Queries:
     episodes = play(key, world, design.model, design, 0, design.per_step)[1]
-    indices = jnp.arange(len(episodes.actions)).reshape(-1, 2)
-    described = episodes if world.dimension else design.model.describe(world, episodes)
-    return pair_up(described, indices, design.per_step)
+    queries = pair_up(episodes, jnp.arange(len(episodes.actions)).reshape(-1, 2), design.per_step)
+    return in_features_of(design.model, world, queries)
+
+
+def in_features_of(model: Model, world: World, queries: Queries) -> Queries:
+    """The queries with the model's generic features, if the world has none of its own."""
+    if world.dimension:
+        return queries
+    first, second = (model.describe(world, side) for side in (queries.first, queries.second))
+    return Queries(first, second, second.minus(first), queries.ids)
 
 
 def unpaired(design: Design) -> Policies:

@@ -38,9 +38,8 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         if callable(node) and not dataclasses.is_dataclass(node):
             raise ValueError("cannot save a function: of an environment, save the learned model")
         if dataclasses.is_dataclass(node) and RECORDS.get(type(node).__name__) is type(node):
-            fields = {
-                field.name: encode(getattr(node, field.name)) for field in dataclasses.fields(node)
-            }
+            saved = (x.name for x in dataclasses.fields(node) if "unsaved" not in x.metadata)
+            fields = {name: encode(getattr(node, name)) for name in saved}
             return {"record": type(node).__name__, "fields": fields}
         if isinstance(node, dict):
             return {"dict": [[encode(name), encode(item)] for name, item in node.items()]}

@@ -7,12 +7,21 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import CHUNK_ELEMENTS, in_chunks, kernel, public, record, static
+from regime_jax._core.tracing import (
+    CHUNK_ELEMENTS,
+    in_chunks,
+    kernel,
+    merged,
+    public,
+    record,
+    static,
+)
 from regime_jax._core.units import value_units
-from regime_jax.interfaces import Model, Policy, Trajectory, World
+from regime_jax.interfaces import Model, Policy, Trajectory, Visited, World
 from regime_jax.mdp.dynamics import (
     Basis,
     ByPair,
@@ -24,7 +33,7 @@ from regime_jax.mdp.dynamics import (
     scores_by_step,
 )
 from regime_jax.mdp.offsets import usable, without_offset
-from regime_jax.mdp.passes import advantages, expected_features, solve, table_size
+from regime_jax.mdp.passes import advantages, expected_features, forward_pass, solve, table_size
 from regime_jax.mdp.policies import LinearPolicy, TabularPolicy
 from regime_jax.mdp.rollouts import (
     Noise,
@@ -56,6 +65,8 @@ class MDP(Traced):
         spaces: the observations and actions of the Python environment that it models.
         offset: what was subtracted from features that lie far from 0, before they were rounded. It
             adds the same to every episode, so plans and comparisons leave it out.
+        unseen: for a model of logs, each pair's chance of an outcome that they do not show. Plans
+            take it to be the worst state.
     """
 
     costly: ClassVar[bool] = False
@@ -73,6 +84,7 @@ class MDP(Traced):
     allowed: Bool[Array, "A S"] | None = None
     spaces: Any = None
     offset: Float[Array, "T d"] | None = None
+    unseen: Float[Array, "T A S"] | None = None
 
     @property
     def states(self) -> int:
@@ -157,13 +169,7 @@ class MDP(Traced):
             features, usable(self.terminal, None if self.allowed is None else self.allowed.T)
         )
         table = feature_table(features, self.horizon, self.states, self.actions)
-        return dataclasses.replace(
-            self,
-            feature_table=table if self.terminal is None else table * ~self.terminal,
-            basis_table=self.basis if self.linear else None,
-            outcome_table=None,
-            offset=offset,
-        )
+        return self._with_table(table, offset)
 
     def basis_at(self, state: Array, step: Step) -> Float[Array, "A r"]:
         return self.basis[step % len(self.basis), :, :, state].T
@@ -180,6 +186,46 @@ class MDP(Traced):
 
     def describe(self, world: World, episodes: Trajectory) -> Trajectory:
         return episodes
+
+    @property
+    def running(self) -> Bool[Array, "S"]:
+        """The states in which an episode goes on."""
+        return jnp.ones(self.states, bool) if self.terminal is None else ~self.terminal
+
+    def visited(self) -> Visited:
+        seen = jnp.broadcast_to(self.running, (len(self.feature_table), self.actions, self.states))
+        seen = seen if self.allowed is None else seen & self.allowed
+        observations = None
+        if self.spaces is not None and self.widths is not None:
+            observations = self.spaces.entries(np.arange(self.states) % (self.states - 1))
+            # A width is 1/√(visits + λ), so it is below 1 once an action has been tried.
+            seen &= self.widths < 1
+        features = merged(jnp.swapaxes(self.whole_table, 1, 3))
+        return Visited(observations, features, merged(seen.swapaxes(1, 2)))
+
+    def mapped(self, function: Callable[[Array], Array]) -> "MDP":
+        table = jnp.moveaxis(function(jnp.moveaxis(self.whole_table, 1, -1)), -1, 1)
+        return self._with_table(table, None)
+
+    def _with_table(self, table: Float[Array, "T d A S"], offset: Array | None) -> "MDP":
+        return dataclasses.replace(
+            self,
+            feature_table=table if self.terminal is None else table * ~self.terminal,
+            basis_table=self.basis if self.linear else None,
+            outcome_table=None,
+            offset=offset,
+        )
+
+    def covered_steps(self, policy: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """A policy's expected steps before any `unseen` outcome, and in all."""
+        assert self.unseen is not None
+        table, shown = policy.table(self), 1 - self.unseen
+
+        def steps(table: Float[Array, "H A S"]) -> Float[Array, "H"]:
+            reached = forward_pass(self, table, lambda h, x: self.push(h, x) @ self.running)
+            return self.initial @ self.running + reached[:-1].sum()
+
+        return steps(table * shown), steps(table)
 
     @kernel()
     def feature_scale(self) -> Float[Array, "d"]:

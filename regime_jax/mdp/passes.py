@@ -67,7 +67,10 @@ def solve(
     allowed = None if model.allowed is None else across(model.allowed, rewards[0, 0])
 
     def update(step: Array, later: Array) -> tuple[Array, tuple[Array, Array]]:
-        scores = at(rewards, step) + model.backup(step, later)
+        expected = model.backup(step, later)
+        if model.unseen is not None:
+            expected += across(at(model.unseen, step), later) * (later.min(0) - expected)
+        scores = at(rewards, step) + expected
         return choose(scores, temperature, allowed)[0], (scores, later)
 
     first, (scores, later) = backward_pass(model.horizon, rewards.shape[2:], update)
@@ -112,6 +115,9 @@ def advantages(
                 pair_by_pair,
                 found,
             )
+        if model.unseen is not None:
+            fall = at(model.unseen, step) * (own + relative.min() - relative - found[0])
+            found += jnp.stack([fall, jnp.abs(fall)])
         size = (jnp.abs(own) + found[1] + jnp.abs(later.coarse) / (model.horizon - step)) / 2
         gains, policy = choose(found[0], temperature, model.allowed, size)
         shortfalls = found[0] - restricted(found[0], model.allowed).max(0)

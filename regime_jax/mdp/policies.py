@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from regime_jax._core import checks
 from regime_jax._core.tracing import kernel, public, record
 from regime_jax.interfaces import Policy, World
+from regime_jax.mdp.controllers import Controller
 from regime_jax.mdp.dynamics import linear_scores
 
 
@@ -67,7 +68,7 @@ class Acting:
             action_mask: the environment's `info["action_mask"]`, if it has one.
             world: only for a policy that is linear in a world's features, which it does not hold.
         """
-        self.check_step(step)
+        checks.step(step, self.horizon)
         spaces = world.spaces if isinstance(self, Linear) and world is not None else self.spaces
         state = self.state(observation if spaces is None else spaces.state(observation))
         allowed = None if action_mask is None else np.asarray(action_mask, bool)
@@ -75,10 +76,6 @@ class Acting:
             _most_probable(self, world if isinstance(self, Linear) else None, step, state, allowed)
         )
         return action if spaces is None else spaces.action(action)
-
-    def check_step(self, step: int) -> None:
-        if not 0 <= checks.count("step", step, least=-(2**31)) < self.horizon:
-            raise ValueError(f"step is {step}, but the policy plans steps 0 to {self.horizon - 1}")
 
     @property
     def horizon(self) -> int:
@@ -188,16 +185,18 @@ class LinearPolicy(Linear):
 
 
 @public
-def uniform_policy(mdp: Any) -> LogLinearPolicy:
+def uniform_policy(mdp: Any) -> Any:
     """Uniformly random actions, among those that are allowed."""
+    if not mdp.actions:
+        return Controller.uniform(mdp)
     return LogLinearPolicy(jnp.zeros((mdp.horizon, mdp.basis_size)))
 
 
 def checked_policy(world: Any, policy: Any) -> Policy:
     """The policy with float arrays, if it fits the world."""
-    if not isinstance(policy, Acting):
+    if not isinstance(policy, Acting | Controller):
         raise ValueError(
             "policy must be a result of plan, a TabularPolicy, a LogLinearPolicy or a "
             f"LinearPolicy, not {type(policy).__name__}"
         )
-    return policy.checked(world)  # type: ignore[attr-defined]
+    return policy.checked(world)  # type: ignore[union-attr]

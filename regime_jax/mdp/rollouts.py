@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import chex
 import jax
@@ -38,7 +38,7 @@ HELD_BATCHES = 16
 class Noise(NamedTuple):
     """An episode's uniform draws for its actions, and what its world draws from."""
 
-    actions: Float[Array, "H"]
+    actions: Float[Array, "H *m"]
     world: Array
 
 
@@ -56,11 +56,22 @@ class Traced:
     """A world that is written in JAX, so that a batch of episodes is a `vmap` of one."""
 
     traced: ClassVar[bool] = True
+    live: ClassVar[bool] = True
 
     def run(self: Any, keys: Key[Array, "R M"], policies: Policy) -> Trajectory:
         roll = self.roller()
         each = jax.vmap(lambda key, policy: roll(self.noise(key), policy))
         return jax.vmap(each, (0, None))(keys, policies)
+
+
+def single_roller(world: World) -> Roller:
+    """The roller of a world that runs in Python, whose noise is a key."""
+    return lambda key, policy: take(world.run(*_as_batch(key, policy)), (0, 0))
+
+
+@kernel()
+def _as_batch(key: PRNGKeyArray, policy: Policy) -> tuple[Key[Array, "1 1"], Policy]:
+    return key[None, None], take(policy, None)
 
 
 class Path(NamedTuple):
@@ -116,18 +127,24 @@ def with_offset(episodes: Trajectory, offset: Float[Array, "*steps d"] | None) -
 
 
 def stage(*static: str) -> Callable[[Callable[Arguments, T]], Callable[Arguments, T]]:
-    """Make `function(key, world, ...)` one kernel wherever its world can be traced."""
+    """Make `function(key, world, ...)` one kernel wherever its world and settings can be traced."""
 
     def decorate(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
         compiled = kernel(*static)(function)
 
         @functools.wraps(function)
         def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
-            return (compiled if cast(World, args[1]).traced else function)(*args, **kwargs)
+            traced = all(getattr(argument, "traced", True) for argument in args)
+            return (compiled if traced else function)(*args, **kwargs)
 
         return run
 
     return decorate
+
+
+def constant(world: World) -> World:
+    """The world, with no gradient through what it is made of."""
+    return jax.lax.stop_gradient(world) if world.traced else world
 
 
 def checked_world(mdp: Any) -> World:

@@ -12,6 +12,7 @@ from regime_jax._core.factor import inverse_root
 from regime_jax._core.tracing import kernel, record
 from regime_jax.reward import Posterior
 from regime_jax.reward.likelihood import gram, upset_probability
+from regime_jax.reward.neural import Sides
 
 
 @record
@@ -25,6 +26,7 @@ class Answers:
         steps: the steps that were run for it alone.
         asked: the number of questions.
         sound: false once a traced call has asked beyond the room, or told of an unknown question.
+        sides: what a neural reward sees of the questions.
     """
 
     differences: Float[Array, "room *H d"]
@@ -34,6 +36,7 @@ class Answers:
     steps: Int[Array, "room"]
     asked: Int[Array, ""]
     sound: Bool[Array, ""]
+    sides: Sides | None = None
 
     @staticmethod
     def empty(room: int, shape: tuple[int, ...]) -> "Answers":
@@ -54,16 +57,25 @@ class Answers:
     @kernel("room")
     def resized(self, room: int) -> "Answers":
         """The first `room` rows, padded with empty ones."""
+        sides = jax.tree.map(lambda x: jnp.zeros((room, *x.shape[1:]), x.dtype), self.sides)
         resized = jax.tree.map(
             lambda blank, rows: blank.at[: len(rows)].set(rows[:room]) if rows.ndim else rows,
-            Answers.empty(room, self.differences.shape[1:]),
+            dataclasses.replace(Answers.empty(room, self.differences.shape[1:]), sides=sides),
             self,
         )
         return dataclasses.replace(resized, asked=jnp.minimum(self.asked, room))
 
+    @property
+    def rows(self) -> Float[Array, "room *H d"]:
+        """The differences in the features that the reward is linear in."""
+        return self.differences if self.sides is None else self.sides.differences
+
     @kernel()
     def with_questions(
-        self, differences: Float[Array, "N *H d"], steps: Int[Array, "N"]
+        self,
+        differences: Float[Array, "N *H d"],
+        steps: Int[Array, "N"],
+        sides: Sides | None = None,
     ) -> tuple["Answers", Int[Array, "N"]]:
         """Add pending questions, and give their ids."""
         chex.assert_shape(differences, (len(steps), *self.differences.shape[1:]))
@@ -75,6 +87,9 @@ class Answers:
             steps=self.steps.at[ids].set(steps.astype(jnp.int32), mode="drop"),
             asked=self.asked + len(ids),
             sound=self.sound & (self.asked + len(ids) <= self.room),
+            sides=jax.tree.map(
+                lambda old, new: old.at[ids].set(new, mode="drop"), self.sides, sides
+            ),
         )
         return added, ids
 
@@ -106,7 +121,7 @@ class Answers:
         """The belief narrowed by what pending questions will tell, so it is not asked again."""
 
         def narrowed() -> Array:
-            rows = self.differences.reshape(self.room, -1)
+            rows = self.rows.reshape(self.room, -1)
             upset = upset_probability(rows @ known.theta.ravel())
             information = gram(rows @ known.factor, self.pending * upset * (1 - upset))
             return known.factor @ inverse_root(information, jnp.ones(len(information)))

@@ -10,20 +10,26 @@ from jaxtyping import ArrayLike
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import record, static
+from regime_jax.design.disagreement import MEMBERS
 from regime_jax.design.regime import MAX_PAIRS
+from regime_jax.exploration.budgets import episodes_within
 from regime_jax.exploration.explorer import MAX_EPISODES, RULES
-from regime_jax.exploration.models import PLANNERS, planner_name
+from regime_jax.exploration.models import checked_planner, planner_for
+from regime_jax.exploration.search import PolicySearch
 from regime_jax.feedback.pairs import Pairs
 from regime_jax.feedback.teachers import Teacher
-from regime_jax.interfaces import Chooser, Feedback, Method, Teach
+from regime_jax.interfaces import Chooser, Feedback, Method, Planner, Teach
 from regime_jax.mdp.finite import MDP
 from regime_jax.pipeline.methods import METHODS
+from regime_jax.reward.neural import NeuralReward
 
 POLICY_CLASSES = ("all", "log-linear")
 # Exploration by default: its steps where they are dear, and the fewest and most episodes.
 EPISODES = 2000
 LANDMARK_BUDGET = (60_000, 192, 1920)
 PYTHON_BUDGET = (30_000, 300, 1000)
+SEARCH_BUDGET = (32_000, 32, 512)
+REWARDS = ("linear", "neural")
 
 Stage = TypeVar("Stage")
 
@@ -48,7 +54,7 @@ class Config:
 
     Attributes:
         method: a name, a function `(key, knowledge, pairs) -> Design | Pool`, or a `Method`. By
-            default "regime", or "adaptive" on landmarks.
+            default "regime", or "adaptive" on landmarks, under policy search or with a network.
         labels: N, the total over all rounds and steps.
         episodes: K, the episodes of reward-free exploration. By default 2,000, and fewer on
             landmarks or in a Python environment.
@@ -70,7 +76,9 @@ class Config:
         policy_radius: W, the log-linear class's bound.
         teacher: the simulated labeller: any function `(key, queries, theta) -> labels`.
         options: real-valued settings that belong to one method.
-        planner: "counts", "ridge" or "landmarks". By default, as suits the world.
+        planner: "counts", "ridge", "landmarks" or "search"; a `PolicySearch`, or its optimiser; or
+            your own `Planner`. By default, as suits the world.
+        reward: "linear", "neural" or a `NeuralReward`.
     """
 
     method: str | Chooser | Method | None = static(default=None)
@@ -93,14 +101,16 @@ class Config:
     policy_radius: ArrayLike | None = None
     teacher: Teacher | Teach = dataclasses.field(default_factory=Teacher)
     options: dict[str, ArrayLike] = dataclasses.field(default_factory=dict)
-    planner: str | None = static(default=None)
+    planner: str | PolicySearch | Planner | Callable[..., Any] | None = static(default=None)
+    reward: str | NeuralReward = static(default="linear")
 
     def __post_init__(self) -> None:
         # JAX rebuilds a pytree around gradients and placeholders, so leaves wait for `checked`.
         if not isinstance(self.method, Method | None) and not callable(self.method):
             checks.choice("method", self.method, METHODS)
-        if self.planner is not None:
-            checks.choice("planner", self.planner, PLANNERS)
+        checked_planner(self.planner)
+        if not isinstance(self.reward, NeuralReward):
+            checks.choice("reward", self.reward, REWARDS)
         if callable(self.teacher) and jax.tree_util.all_leaves([self.teacher]):
             # A function is no array, so it becomes part of the structure.
             object.__setattr__(self, "teacher", Partial(self.teacher))
@@ -170,25 +180,64 @@ class Config:
                 "known_dynamics needs a table, or a simulator with an exact linear model"
             )
         needs_tables = bool(self.per_step) or self.policy_class == "log-linear"
-        planner = planner_name(world, self.planner, prefer_ridge=tuned or paper or needs_tables)
-        method = self.method or ("adaptive" if planner == "landmarks" else "regime")
+        planner = self._planner(world, prefer_ridge=tuned or paper or needs_tables)
+        searched, neural = isinstance(planner, PolicySearch), self.reward != "linear"
+        method = self.method or (
+            "adaptive" if searched or neural or planner == "landmarks" else "regime"
+        )
         episodes = EPISODES if self.episodes is None else self.episodes
-        if self.episodes is None and (planner == "landmarks" or not world.traced):
+        if self.episodes is None and (searched or planner == "landmarks" or not world.traced):
             budget = LANDMARK_BUDGET if planner == "landmarks" else PYTHON_BUDGET
-            episodes = episodes_within(budget, world.horizon)
+            episodes = episodes_within(SEARCH_BUDGET if searched else budget, world.horizon)
         # Whether Algorithm 2 applies depends on the model too, so None leaves that open.
         second = paper and method == "regime" and not self.known_dynamics
         rewarded = self.replace(method=method).feedback.rewarded
         if not rewarded and not isinstance(world, MDP):
             raise ValueError("action comparisons need a finite MDP, and this world is not one")
         checks.weight_count((world.horizon if self.per_step and rewarded else 1, world.dimension))
+        if neural and (paper or needs_tables or not rewarded):
+            raise ValueError(
+                'a neural reward takes no rule="paper", log-linear class, action comparisons or '
+                "reward for each step"
+            )
         return self.checked().replace(
+            reward=self._network(world, planner) if neural else "linear",
             method=method,
             planner=planner,
             episodes=0 if self.known_dynamics else episodes,
             per_step=bool(self.per_step) and rewarded,
             policy_class=self.policy_class or (None if second else "all"),
         )
+
+    def _planner(self, world: Any, prefer_ridge: bool) -> Any:
+        if not world.live and (self.explorer is not None or self.episodes is not None):
+            raise ValueError("logs are not explored, so they take no episodes and no explorer")
+        given = self.planner
+        if given is None and self.reward != "linear" and world.continuous and world.linear:
+            given = "landmarks"
+        modelled = self.explorer is not None or self.known_dynamics
+        planner = planner_for(world, given, prefer_ridge, modelled)
+        if isinstance(planner, PolicySearch):
+            if self.known_dynamics:
+                raise ValueError("policy search uses no model, so it takes no known_dynamics")
+            heat = checks.floats("temperature", self.temperature)
+            checks.require("temperature", heat, lambda x: x == 0, "policy search takes only 0")
+        return planner
+
+    def _network(self, world: Any, planner: Any) -> NeuralReward:
+        if world.continuous and (planner == "ridge" or self.known_dynamics):
+            raise ValueError(
+                "a linear model of continuous states plans only for linear rewards: use "
+                'planner="landmarks" or "search"'
+            )
+        if getattr(world, "outcome_table", None) is not None:
+            raise ValueError(
+                "this world's features depend on each step's outcome, and its model knows only "
+                "their means, which a network cannot take. Give features of the state and action"
+            )
+        reward = self.reward if isinstance(self.reward, NeuralReward) else NeuralReward()
+        members = reward.ensemble or (MEMBERS if self.method == "disagreement" else 1)
+        return dataclasses.replace(reward, ensemble=members)
 
     def stage(self, kind: type[Stage]) -> Stage:
         """The settings that one stage reads, from a settled config."""
@@ -198,12 +247,6 @@ class Config:
     @property
     def feedback(self) -> Feedback:
         return _method(self.method).feedback or Pairs()
-
-
-def episodes_within(budget: tuple[int, int, int], horizon: int) -> int:
-    """The episodes that take a number of steps, held between the fewest and the most."""
-    steps, fewest, most = budget
-    return min(max(steps // horizon, fewest), most)
 
 
 def _method(method: Any) -> Method:
@@ -221,22 +264,29 @@ class Exploring:
     known_dynamics: bool = static()
     rule: str = static()
     explorer: Callable[..., Any] | None = static()
-    planner: str = static()
+    planner: Any = static()
     bonus: Any
     exploration_ridge: Any
 
 
 @record
 class Constrained:
-    """What the paper's policy class and constants depend on. Two stages read it."""
+    """What both asking and fitting read: the policy class, the planner and the reward model."""
 
     known_dynamics: bool = static()
     rule: str = static()
     policy_class: str | None = static()
     feedback: Feedback = static()
+    planner: Any = static()
+    reward: Any = static()
     radius: Any
     policy_radius: Any
     planning_bonus: Any
+
+    @property
+    def traced(self) -> bool:
+        """Whether the stage can be compiled. The user's own optimiser is plain Python."""
+        return getattr(self.planner, "optimiser", None) is None
 
 
 @record

@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from regime_jax._core.tracing import record, take
+from regime_jax.exploration.budgets import renewed
 from regime_jax.exploration.explorer import Exploration, explore
+from regime_jax.exploration.logged import model_of_logs
 from regime_jax.exploration.models import planner_from
 from regime_jax.interfaces import Model, Planner, Trajectory, World
 from regime_jax.mdp.finite import acting_in, checked_model
@@ -18,6 +20,8 @@ from regime_jax.pipeline.config import Exploring
 
 # Where plans are costly, this many episodes are kept for later rounds to choose pairs among.
 KEPT = 128
+# Each round's pool has at most this many logged episodes, and those that its policies look up.
+KEPT_LOGS = 1024
 
 
 @record
@@ -56,6 +60,12 @@ class Dynamics:
         steps = self.steps + jnp.asarray(steps, jnp.int32)
         return dataclasses.replace(self, episodes=self.episodes + episodes, steps=steps)
 
+    def keeping(self, episodes: Trajectory) -> "Dynamics":
+        """Put the newest episodes in the place of the oldest that are kept."""
+        if self.kept is None or not self.model.costly:
+            return self
+        return dataclasses.replace(self, kept=renewed(self.kept, episodes))
+
     def absorb(self, world: World, episodes: Trajectory) -> "Dynamics":
         if self.planner is None:
             return self
@@ -69,6 +79,10 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
     if settings.known_dynamics:
         return Dynamics.of(acting_in(world, checked_model(world)))
     count, ridge = settings.episodes, settings.exploration_ridge
+    if not world.live:
+        kept = take(world.episodes, world.whole[:: -(-len(world.whole) // KEPT_LOGS)])
+        model = model_of_logs(world, settings.planner, ridge)
+        return dataclasses.replace(Dynamics.of(model), kept=kept)
     if settings.explorer is None:
         named: dict[str, Any] = {"rule": settings.rule, "planner": settings.planner}
         found: object = explore(
@@ -83,7 +97,7 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
     ran = found.trajectories if isinstance(found, Exploration) else found
     if not isinstance(ran, Trajectory):
         raise ValueError("explorer must return an Exploration, a batch of trajectories or a model")
-    if ran.actions.shape != (count, world.horizon):
+    if ran.active.shape != (count, world.horizon):
         raise ValueError(
             f"explorer must run the {count} episodes that the run counts, "
             f"but its actions have shape {ran.actions.shape}"
@@ -99,6 +113,8 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
 
 @stage("count")
 def explore_further(key: PRNGKeyArray, world: World, dynamics: Dynamics, count: int) -> Dynamics:
+    if not world.live:
+        raise ValueError("logs cannot be explored")
     if dynamics.planner is None:
         raise ValueError("this model was given and not explored, so it cannot be explored further")
     planner, ran = dynamics.planner.explore(

@@ -59,7 +59,8 @@ class Learner:
         Each round draws from its own part of `key`, so one key serves them all. `pairs` is by
         default the method's. Under `jit` the total must stay within `config.labels`.
         """
-        asked = _checked(state).answers.asked
+        state = self._own(state)
+        asked = state.answers.asked
         pairs = self.asking.schedule[1] if pairs is None else pairs
         pairs = checks.count("pairs", pairs, most=MAX_PAIRS)
         concrete = not checks.is_traced(asked)
@@ -100,7 +101,7 @@ class Learner:
     @public
     def result(self, key: PRNGKeyArray, state: State) -> Outcome:
         """Fit the answers and plan. Where the model is an approximation, try the plan for real."""
-        return conclude(checks.key(key), self.world, _checked(state), self.config.stage(Fitting))
+        return conclude(checks.key(key), self.world, self._own(state), self.config.stage(Fitting))
 
     @public
     def explore(self, key: PRNGKeyArray, state: State, episodes: int) -> State:
@@ -113,6 +114,13 @@ class Learner:
     def posterior(self, state: State) -> Posterior:
         """The belief about the reward, given the answers so far."""
         return belief(_checked(state))
+
+    def _own(self, state: State) -> State:
+        """The state with the functions of a neural reward, which a saved one lacks."""
+        network, reward = _checked(state).network, self.config.reward
+        if (network is None) != (reward == "linear"):
+            raise ValueError("this state was made by a learner with another kind of reward")
+        return dataclasses.replace(state, network=network and network.using(reward))
 
 
 def _checked(state: State) -> State:

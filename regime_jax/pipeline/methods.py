@@ -1,6 +1,7 @@
 """The built-in ways of choosing comparisons, by name."""
 
 from regime_jax.design.adaptive import adaptive
+from regime_jax.design.disagreement import disagreement
 from regime_jax.design.dps import dps
 from regime_jax.design.mutual_information import mutual_information
 from regime_jax.design.random_reward import random_reward
@@ -20,5 +21,6 @@ METHODS: dict[str, Method] = {
     "rpo-explore": Method(rpo_explore, single_round=True, nested=True),
     "dps": Method(dps, round_size=1, options=(("dps_spread", 2.0),)),
     "mutual-information": Method(mutual_information, round_size=1, fixed_pool=True),
+    "disagreement": Method(disagreement, rounds=8),
     "regime-action": Method(regime_action, single_round=True, nested=True, feedback=Actions()),
 }

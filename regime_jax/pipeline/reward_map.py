@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from regime_jax._core.tracing import record, static
-from regime_jax.mdp.dynamics import linear_scores
+from regime_jax.reward.embedding import Network, inputs_of
 from regime_jax.worlds.spaces import entry_names
 
 
@@ -26,14 +25,9 @@ def is_generic(world: Any) -> bool:
     return not world.dimension or (not world.traced and world.indicators is not None)
 
 
-def reward_map(model: Any, theta: Float[Array, "d"]) -> RewardMap:
-    """The map of a model on landmarks, or of one that counts a Python environment's steps."""
-    if model.costly:
-        points, rewards, seen = model.landmarks.points, model.features @ theta, model.landmarks.used
-    else:
-        points = jnp.asarray(model.spaces.entries(np.arange(model.states - 1)), float)
-        rewards = linear_scores(theta, model.whole_table)[0, :, :-1]
-        # A width is 1/√(visits + λ), so it is below 1 once an action has been tried.
-        seen = (model.widths[0, :, :-1] < 1).any(0)
+def reward_map(model: Any, theta: Float[Array, "d"], network: Network | None = None) -> RewardMap:
+    """Compute the reward of the steps that a model knows."""
+    points, features, seen = model.visited()
+    rewards = features @ theta if network is None else network(inputs_of(model, features))
     layout = model.spaces.observations if model.spaces else ("array", points.shape[1:], "float")
-    return RewardMap(points, rewards.T, seen, tuple(entry_names(layout)))
+    return RewardMap(jnp.asarray(points, float), rewards, seen.any(1), tuple(entry_names(layout)))

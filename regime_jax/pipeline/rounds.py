@@ -8,27 +8,30 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Key, PRNGKeyArray
 
 from regime_jax._core import checks
-from regime_jax._core.tracing import concatenated, take
 from regime_jax.design.log_linear import select_log_linear_pairs
 from regime_jax.design.regime import theta_shape
-from regime_jax.feedback.pairs import play
+from regime_jax.exploration.search import Search
+from regime_jax.feedback.pairs import in_features_of, play
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool, Queries, World
-from regime_jax.mdp.rollouts import stage
+from regime_jax.mdp.rollouts import constant, stage
 from regime_jax.pipeline.answers import Answers
 from regime_jax.pipeline.config import Asking
 from regime_jax.pipeline.diagnostics import CHECKED_ROLLOUTS, Forecast
-from regime_jax.pipeline.dynamics import KEPT, Dynamics
+from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.pipeline.paper import design_ridge, with_constants
-from regime_jax.pipeline.state import State, belief
+from regime_jax.pipeline.searching import search_before_round
+from regime_jax.pipeline.state import State, belief, trained
 from regime_jax.pipeline.trials import has_trials
 from regime_jax.reward import prior
+from regime_jax.reward.embedding import inputs_of
+from regime_jax.reward.neural import Sides, untrained
 
-# Where plans are costly, the episodes of a round's pool, and of a pool that must serve all rounds.
-ROUND_POOL, WHOLE_POOL = 16, 128
+# Where plans are costly, the episodes of a pool that must serve all rounds.
+WHOLE_POOL = 128
+# Above the number of any key that a method draws from its own.
+SEARCH_KEY = 2**31 - 1
 # A Python environment's pool otherwise takes about this many steps, if 1,024 episodes take more.
 POOL_STEPS = 102_400
-# Of the kept episodes, this many stay those of exploration, for their variety.
-KEPT_EXPLORED = 48
 
 
 def round_keys(key: PRNGKeyArray, number: ArrayLike) -> Key[Array, "3"]:
@@ -36,15 +39,28 @@ def round_keys(key: PRNGKeyArray, number: ArrayLike) -> Key[Array, "3"]:
     return jax.random.split(jax.random.fold_in(jax.random.split(key)[1], number), 3)
 
 
+def blank_state(key: PRNGKeyArray, dynamics: Dynamics, room: int, settings: Any) -> State:
+    """A state with room for questions, and the prior."""
+    model, none = dynamics.model, jnp.zeros((), jnp.int32)
+    shape = theta_shape(model, settings.per_step)
+    checks.weight_count(shape)
+    answers, network = Answers.empty(room, shape), None
+    if settings.reward != "linear":
+        network = untrained(key, jax.lax.stop_gradient(model), settings.reward)
+        answers = dataclasses.replace(answers, sides=Sides.empty(room, model.horizon, network))
+    state = State(dynamics, answers, None, None, none, network)  # type: ignore[arg-type]
+    known = prior(answers.rows.shape[1:], jax.lax.stop_gradient(state.scale))
+    return dataclasses.replace(
+        state, posterior=belief(state) if network and network.ensemble else known
+    )
+
+
 @stage()
 def first_state(key: PRNGKeyArray, world: World, dynamics: Dynamics, settings: Asking) -> State:
     """Make room for the rounds, and run the pool of a method that keeps one for them all."""
-    (rounds, size), method, model = settings.schedule, settings.chooser, dynamics.model
-    shape = theta_shape(model, settings.per_step)
-    checks.weight_count(shape)
-    known = prior(shape, jax.lax.stop_gradient(model.feature_scale()))
-    none = jnp.zeros((), jnp.int32)
-    state = State(dynamics, Answers.empty(rounds * size, shape), known, None, none)
+    (rounds, size), method = settings.schedule, settings.chooser
+    state = blank_state(jax.random.fold_in(key, 2), dynamics, rounds * size, settings)
+    model = state.model
     knowledge, keys, sizes = _knowledge(world, state, settings, True), round_keys(key, 0), []
 
     def count_episodes() -> None:
@@ -55,10 +71,10 @@ def first_state(key: PRNGKeyArray, world: World, dynamics: Dynamics, settings: A
     batches = 1 if method.fixed_pool else rounds
     if sizes[1]:
         state = dataclasses.replace(state, dynamics=dynamics.reserve(batches * sizes[0]))
-    if not settings.known_dynamics and not has_trials(world, settings):
+    if world.live and not settings.known_dynamics and not has_trials(world, settings):
         room = min(CHECKED_ROLLOUTS, batches * sizes[0])
         state = dataclasses.replace(state, forecast=Forecast.empty(room, model))
-    if not method.fixed_pool:
+    if not method.fixed_pool or not world.live:
         return state
     pool = _choose(keys[0], knowledge, size, settings, dynamics)
     episodes = play(jax.random.split(key)[0], world, knowledge.model, pool, size, False)[1]
@@ -74,10 +90,17 @@ def next_round(
     key: PRNGKeyArray, world: World, state: State, settings: Asking, pairs: int, opening: bool
 ) -> tuple[State, Queries]:
     """Choose and run a round of questions. An `opening` one follows no other."""
-    keys, method, dynamics = round_keys(key, state.rounds), settings.chooser, state.dynamics
+    keys, method = round_keys(key, state.rounds), settings.chooser
     if not opening:
+        state = trained(state, world, settings.reward)
         state = dataclasses.replace(state, posterior=belief(state))
-    knowledge = _knowledge(world, state, settings, opening)
+    if not opening and isinstance(state.dynamics.planner, Search):
+        known = jax.lax.stop_gradient(state)
+        searched = search_before_round(
+            jax.random.fold_in(keys[0], SEARCH_KEY), constant(world), known, settings, pairs
+        )
+        state = dataclasses.replace(state, dynamics=searched)
+    knowledge, dynamics = _knowledge(world, state, settings, opening), state.dynamics
     choice = _choose(keys[0], knowledge, pairs, settings, dynamics)
     if method.fixed_pool:
         choice = choice._replace(policies=OptimalFor(jnp.zeros((0, *knowledge.shape))))
@@ -89,16 +112,25 @@ def next_round(
     queries, episodes, predicted, realised = settings.feedback.questions(
         for_episodes, world, knowledge, choice, pairs, dynamics.kept, checked
     )
-    steps = jnp.zeros(pairs, jnp.int32)
-    if episodes is not None:
+    queries, steps = in_features_of(dynamics.model, world, queries), jnp.zeros(pairs, jnp.int32)
+    if episodes is not None and world.live:
         if not isinstance(choice, Pool):
             steps = episodes.active.reshape(pairs, -1).sum(1)
         dynamics = dynamics.spent(len(episodes.actions), episodes.active.sum())
         if _learns(choice, settings):
-            dynamics = _keeping(world, dynamics.absorb(world, episodes), episodes)
-    answers, ids = state.answers.with_questions(queries.differences, steps)
+            dynamics = dynamics.absorb(world, episodes).keeping(episodes)
+    sides = None
+    if state.network is not None:
+        shown = jax.tree.map(
+            lambda *x: jnp.stack(x, 1),
+            *((x.features, x.active) for x in (queries.first, queries.second)),
+        )
+        sides = Sides.of(state.network, inputs_of(dynamics.model, shown[0]), shown[1])
+    answers, ids = state.answers.with_questions(queries.differences, steps, sides)
     checks_so_far = state.forecast and state.forecast.added(predicted, realised, episodes)
-    state = State(dynamics, answers, state.posterior, checks_so_far, state.rounds + 1)
+    state = State(
+        dynamics, answers, state.posterior, checks_so_far, state.rounds + 1, state.network
+    )
     return state, dataclasses.replace(queries, ids=ids)
 
 
@@ -108,20 +140,21 @@ def _knowledge(world: World, state: State, settings: Asking, opening: bool) -> K
     pool = settings.pool
     if pool is None and model.costly:
         once = settings.chooser.fixed_pool or settings.chooser.single_round
-        pool = WHOLE_POOL if once else ROUND_POOL
-    elif pool is None and not world.traced and world.horizon > POOL_STEPS // 1024:
+        pool = WHOLE_POOL if once else model.batch
+    elif pool is None and world.live and not world.traced and world.horizon > POOL_STEPS // 1024:
         pool = POOL_STEPS // world.horizon
     options = dict(settings.chooser.options) | settings.options
     return Knowledge(
         model,
         known if opening else answers.anticipated(known),
-        answers.differences,
+        answers.rows,
         answers.labels,
         design_ridge(settings, model),
         {name: jnp.asarray(value) for name, value in options.items()},
         pool,
         answers.asked,
         opening,
+        jnp.eye(model.dimension) if state.network and state.network.ensemble else None,
     )
 
 
@@ -148,13 +181,3 @@ def _choose(
 def _learns(choice: Any, settings: Asking) -> bool:
     """As in the paper, a single round of policy pairs leaves the explorer's model as it is."""
     return settings.schedule[0] > 1 or isinstance(choice, Pool)
-
-
-def _keeping(world: World, dynamics: Dynamics, episodes: Any) -> Dynamics:
-    """Put the newest episodes in the place of the oldest that are kept."""
-    if dynamics.kept is None or not dynamics.model.costly:
-        return dynamics
-    episodes = dataclasses.replace(episodes, features=episodes.features[..., : world.dimension])
-    recent = take(concatenated(dynamics.kept, episodes), slice(KEPT_EXPLORED - KEPT, None))
-    explored = take(dynamics.kept, slice(KEPT_EXPLORED))
-    return dataclasses.replace(dynamics, kept=concatenated(explored, recent))

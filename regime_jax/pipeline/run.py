@@ -25,7 +25,9 @@ from regime_jax.pipeline.rounds import round_keys
 from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.pipeline.trials import Estimate, score
+from regime_jax.planning.coverage import Coverage
 from regime_jax.planning.exact import evaluate, normalised_gap, value
+from regime_jax.reward.embedding import Network
 from regime_jax.worlds.rewards import RewardLog, checked_reward
 
 
@@ -35,11 +37,12 @@ class Result:
 
     Attributes:
         policy: the final policy.
-        theta: the learned reward; for "regime-action", the advantage weights ξ.
+        theta: the learned reward; for "regime-action", the advantage weights ξ. With a network,
+            the weights of its features.
         gap: (V* − V^π) / (V* − V^uniform). It is NaN if V* is not known, if the policy clearly
             beats a V* that was supplied, or if the run failed.
         value: V^π, the policy's true expected return: exact where there is a table, and otherwise
-            a mean over fresh episodes. It is NaN if the run failed.
+            a mean over fresh episodes. It is NaN if the run failed, or had only logs.
         optimal_value: V*, or NaN.
         labels_used: the questions asked, skipped ones included.
         episodes_used: every episode that the learner ran, for exploration and for comparisons.
@@ -50,7 +53,9 @@ class Result:
         model_error: where the model is an approximation, the share of its promised gain that the
             policy did not deliver. On a table, the systematic error of its predicted features.
             For action comparisons, also the share of the advantages that is not linear in them.
-        model_suspect: that error is large and not noise, so the model is wrong.
+            On logs, the share of the policy's steps that they do not cover.
+        model_suspect: that error is large and not noise, so the model is wrong. Under policy
+            search, the policy does not clearly beat random actions under the learned reward.
         differences: the comparisons that were asked.
         labels: their labels.
         value_error: the standard error of `value`.
@@ -58,6 +63,8 @@ class Result:
         steps_used: the steps of `episodes_used`.
         reward_map: the learned reward over the observations, if its features are generic.
         rewarded: `theta` is a reward, and not advantages.
+        network: a neural reward, as a function of steps.
+        coverage: what logs leave uncovered.
     """
 
     policy: Policy
@@ -80,6 +87,8 @@ class Result:
     steps_used: Int[Array, ""] | None = None
     reward_map: RewardMap | None = None
     rewarded: bool = static(default=True)
+    network: Network | None = None
+    coverage: Coverage | None = None
 
     def numbers(self) -> dict[str, Array]:
         """The fields that are single numbers."""
@@ -135,7 +144,13 @@ def checked_task(task: Task) -> Task:
         checks.shape(
             "optimal_value", best := checks.finite("optimal_value", best), {"a number": ()}
         )
-    return dataclasses.replace(task, mdp=world, theta=theta, optimal_value=best)
+    real = task.environment and checked_task(task.environment)
+    return dataclasses.replace(task, mdp=world, theta=theta, optimal_value=best, environment=real)
+
+
+def is_compiled(task: Task, config: Config) -> bool:
+    """Whether JAX can trace a run, if it can trace its teacher."""
+    return task.mdp.traced and config.stage(Asking).traced
 
 
 def _dispatch(
@@ -143,7 +158,7 @@ def _dispatch(
 ) -> list[Result]:
     """Compile the run, unless its environment or the user's teacher needs real values."""
     plain = is_plain(key, task, config)
-    whole = task.mdp.traced and (isinstance(config.teacher, Teacher) or not plain)
+    whole = is_compiled(task, config) and (isinstance(config.teacher, Teacher) or not plain)
     # Two programs, since the compiler's peak memory follows the size of the largest.
     label, finish = _COMPILED if whole else (_labelled_states, finish_stage)
     states = label(key, task, config, budgets, whole)
@@ -194,7 +209,13 @@ def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) 
     """Fit, plan, and score the policy under the true reward."""
     outcome = conclude(jax.random.fold_in(key, 3), task.mdp, state, fitting)
     world, theta = task.mdp, task.theta
-    result = _result(outcome, state, *_scored(jax.random.fold_in(key, 2), task, outcome.policy))
+    real = (
+        task
+        if task.environment is None
+        else dataclasses.replace(task.environment, optimal_value=task.optimal_value)
+    )
+    scores = _scored(jax.random.fold_in(key, 2), real, outcome.policy)
+    result = _result(outcome, state, *scores, scored=real.mdp.live)
     if not fitting.feedback.rewarded:
         missed = nonlinearity(*jax.lax.stop_gradient((finite_form(world), theta)))
         result = dataclasses.replace(
@@ -202,7 +223,8 @@ def finish_stage(key: PRNGKeyArray, task: Task, state: State, fitting: Fitting) 
             model_error=jnp.maximum(result.model_error, missed),
             model_suspect=result.model_suspect | (missed > NONLINEAR),
         )
-    picture = reward_map(outcome.dynamics.model, outcome.theta) if is_generic(world) else None
+    learned = outcome.dynamics.model, outcome.theta, outcome.network
+    picture = reward_map(*learned) if is_generic(world) else None
     return dataclasses.replace(result, reward_map=picture, rewarded=fitting.feedback.rewarded)
 
 
@@ -211,6 +233,8 @@ _COMPILED = kernel("budgets", "traced")(_labelled_states), kernel()(finish_stage
 
 def _scored(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Any, Any, Estimate, Estimate]:
     """V* and the gap, which may be NaN, and the returns of random actions and of the policy."""
+    if not task.mdp.live:
+        return np.nan, np.nan, *[Estimate(jnp.full((), np.nan), jnp.full((), np.nan))] * 2  # type: ignore[return-value]
     truth = None if callable(task.theta) else task.mdp.exact
     best: Any
     gap: Any
@@ -231,12 +255,19 @@ def _scored(key: PRNGKeyArray, task: Task, policy: Policy) -> tuple[Any, Any, Es
     return best, gap, uniform, achieved
 
 
-@kernel()
+@kernel("scored")
 def _result(
-    outcome: Outcome, state: State, best: Any, gap: Any, uniform: Estimate, achieved: Estimate
+    outcome: Outcome,
+    state: State,
+    best: Any,
+    gap: Any,
+    uniform: Estimate,
+    achieved: Estimate,
+    scored: bool,
 ) -> Result:
     model: Any = outcome.dynamics.model
-    sound_model = _finite(model.probabilities if model.costly else model.dynamics)
+    tables = [getattr(model, name, None) for name in ("probabilities", "dynamics", "observations")]
+    sound_model = _finite((tables, uniform.mean if scored else 0))
     # NaN weights still pick actions, so the values alone would hide a failure.
     sound = _finite((outcome.theta, outcome.policy, uniform, achieved))
     return Result(
@@ -252,12 +283,14 @@ def _result(
         separated=jnp.asarray(outcome.fit.separable).any(),
         rank=outcome.fit.rank.sum(),
         model_error=outcome.model_error,
-        model_suspect=outcome.model_suspect | ~(sound_model & jnp.isfinite(uniform.mean)),
+        model_suspect=outcome.model_suspect | ~sound_model,
         differences=state.answers.differences,
         labels=state.answers.labels,
         value_error=achieved.error,
         random_value=uniform.mean,
         steps_used=outcome.dynamics.steps,
+        network=outcome.network,
+        coverage=outcome.coverage,
     )
 
 

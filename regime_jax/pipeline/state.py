@@ -1,16 +1,20 @@
 """A learner's state, and the belief that follows from it."""
 
 import dataclasses
+from typing import Any
 
 import jax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from regime_jax._core.tracing import record
 from regime_jax.interfaces import Model, Trajectory
+from regime_jax.mdp.finite import MDP
 from regime_jax.pipeline.answers import Answers
 from regime_jax.pipeline.diagnostics import Forecast
 from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.reward import Posterior, posterior
+from regime_jax.reward.embedding import Embedded, Network, embedded
+from regime_jax.reward.neural import ensemble_belief, retrained
 
 
 @record
@@ -20,6 +24,7 @@ class State:
     Attributes:
         posterior: the belief that the last questions were chosen under.
         forecast: the model's predictions beside real episodes, where no trial will check it.
+        network: a neural reward, as it was trained for the last questions.
     """
 
     dynamics: Dynamics
@@ -27,10 +32,19 @@ class State:
     posterior: Posterior
     forecast: Forecast | None
     rounds: Int[Array, ""]
+    network: Network | None = None
 
     @property
     def model(self) -> Model:
-        return self.dynamics.model
+        """The model, in the features that the reward is linear in."""
+        return embedded(self.network, self.dynamics.model)
+
+    @property
+    def scale(self) -> Float[Array, "d"]:
+        """Those features' units."""
+        if self.network is None:
+            return self.dynamics.model.feature_scale()
+        return Embedded(None, self.network).feature_scale()
 
     def keeping(self, episodes: Trajectory | None) -> "State":
         """The state with other episodes for pools to choose among."""
@@ -42,10 +56,29 @@ class State:
         each = (dynamics.episodes - dynamics.explored) // asked
         spent = dynamics.spent(-each * (asked - labels), -self.answers.steps[labels:].sum())
         forecast = self.forecast and self.forecast.prefix(labels, each)
-        return State(spent, self.answers.resized(labels), self.posterior, forecast, self.rounds)
+        answers = self.answers.resized(labels)
+        return dataclasses.replace(self, dynamics=spent, answers=answers, forecast=forecast)
 
 
 def belief(state: State) -> Posterior:
-    answers, earlier, model = jax.lax.stop_gradient((state.answers, state.posterior, state.model))
-    data = answers.differences, answers.labels
-    return posterior(*data, weights=answers.counts, scale=model.feature_scale(), start=earlier)
+    """The posterior, given the answers so far."""
+    if state.network is not None and state.network.ensemble:
+        return ensemble_belief(state.network.dimension)
+    state = jax.lax.stop_gradient(state)
+    answers, earlier = state.answers, state.posterior if state.network is None else None
+    data = answers.rows, answers.labels
+    return posterior(*data, weights=answers.counts, scale=state.scale, start=earlier)
+
+
+def trained(state: State, world: Any, reward: Any) -> State:
+    """The state with its network, if it has one, trained on the answers so far."""
+    if state.network is None or state.answers.sides is None:
+        return state
+    answers, model = state.answers, state.dynamics.model
+    # A table has few different steps, besides those of ended episodes.
+    distinct = world.feature_table[:, 0].size + 1 if isinstance(world, MDP) else None
+    data = state.answers.sides, answers.labels, answers.counts
+    network, sides = retrained(state.network.using(reward), *data, model, reward, distinct)
+    return dataclasses.replace(
+        state, network=network, answers=dataclasses.replace(answers, sides=sides)
+    )

@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from regime_jax._core.tracing import record, static
 from regime_jax.interfaces import World
+from regime_jax.worlds.logs import LoggedRewards
 from regime_jax.worlds.rewards import RewardFunction, RewardLog
 
 
@@ -32,6 +33,7 @@ class Task:
             each. For a simulator it may be a function `(state, action) -> number`. That, and a
             Gymnasium environment's own reward, are kept as a function from episodes to rewards.
         optimal_value: V*, if you know it and it cannot be computed. Without it there is no gap.
+        environment: for logs, the real task, if it is at hand. Only the score comes from it.
     """
 
     mdp: World
@@ -40,8 +42,11 @@ class Task:
     action_names: tuple[str, ...] | None = static(default=None)
     grid: Grid | None = None
     optimal_value: ArrayLike | None = None
+    environment: "Task | None" = None
 
     def __post_init__(self) -> None:
-        if callable(self.theta) and not isinstance(self.theta, RewardFunction | RewardLog):
+        if callable(self.theta) and not isinstance(
+            self.theta, RewardFunction | RewardLog | LoggedRewards
+        ):
             function = self.theta if isinstance(self.theta, Partial) else Partial(self.theta)
             object.__setattr__(self, "theta", RewardFunction(function))

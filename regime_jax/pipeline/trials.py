@@ -10,12 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import record, repeat
+from regime_jax.exploration.budgets import episodes_within
 from regime_jax.interfaces import Model, Policy, Trajectory, World
 from regime_jax.mdp.policies import uniform_policy
 from regime_jax.mdp.rollouts import repeat_policy
-from regime_jax.pipeline.config import episodes_within
 from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.planning.exact import value
+from regime_jax.reward.embedding import Embedded, Network, embedded
 from regime_jax.worlds.rewards import step_rewards
 
 ATTEMPTS = 4
@@ -79,7 +80,7 @@ class Attempt(NamedTuple):
 
 def has_trials(world: World, settings: Any) -> bool:
     """A table that can be traced is checked on the questions' episodes, which cost nothing more."""
-    return (world.continuous or not world.traced) and not settings.known_dynamics
+    return world.live and (world.continuous or not world.traced) and not settings.known_dynamics
 
 
 def score(key: PRNGKeyArray, world: World, theta: Any, policy: Policy) -> tuple[Estimate, Estimate]:
@@ -101,7 +102,7 @@ def score(key: PRNGKeyArray, world: World, theta: Any, policy: Policy) -> tuple[
 
 def learned_reward(world: World, model: Model, theta: Array, offset: Array | None) -> Any:
     """A learned reward as `score` takes it, on the features less an offset."""
-    if world.dimension and offset is None:
+    if world.dimension and offset is None and not isinstance(model, Embedded):
         return theta
     return lambda ran: jnp.sum(model.describe(world, ran).less(offset) * theta, -1)
 
@@ -118,11 +119,13 @@ def tried(
     dynamics: Dynamics,
     theta: Float[Array, "*H d"],
     plan: Callable[[Model], Policy],
+    network: Network | None,
 ) -> Attempt:
     """Plan and try, learning from each trial that falls short. The best policy is kept."""
     size = episodes_within(TRIAL, world.horizon)
     attempts = 1 if dynamics.planner is None else ATTEMPTS
-    dynamics, offset = dynamics.reserve((attempts - 1) * size), dynamics.model.offset
+    dynamics = dynamics.reserve((attempts - 1) * size)
+    offset = dynamics.model.offset if network is None else None
 
     def play(number: Any, model: Model, policy: Policy) -> tuple[Trajectory, Estimate]:
         episodes = repeat_policy(jax.random.fold_in(key, number), world, policy, size)
@@ -131,7 +134,7 @@ def tried(
 
     def attempt(last: Attempt) -> Attempt:
         report(world, "Trying the policy", last.number + 1, attempts, "attempts at most")
-        model = last.dynamics.model
+        model = embedded(network, last.dynamics.model)
         policy = plan(model)
         episodes, delivered = play(last.number, model, policy)
         trial = Trial(promise(model, theta, policy, offset), random.mean, delivered)
@@ -147,9 +150,10 @@ def tried(
         )
         return Attempt(last.number + 1, learned, policy, trial, finished)
 
-    idle, random = play(ATTEMPTS, dynamics.model, uniform_policy(world))
+    model = embedded(network, dynamics.model)
+    idle, random = play(ATTEMPTS, model, uniform_policy(world))
     dynamics = dynamics.spent(size, idle.active.sum())
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plan, dynamics.model))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plan, model))
     zero = jnp.zeros((), float)
     nothing = Trial(zero, zero, Estimate(zero, zero))
     first = Attempt(jnp.zeros((), jnp.int32), dynamics, blank, nothing, jnp.zeros((), bool))

@@ -1,5 +1,6 @@
 """Planning and evaluation on a model."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -23,7 +24,8 @@ def plan(
     """The policy that maximises the expected return under the reward φ·θ.
 
     Above temperature 0 it is the entropy-regularised policy of section E.8, which is
-    differentiable. On a model of continuous states it acts on any state.
+    differentiable. On a model of continuous states it acts on any state. On a model of logs it
+    expects the worst of what they do not show.
     """
     model = checked_model(model)
     theta = checks.theta(theta, model.horizon, model.dimension)
@@ -90,7 +92,7 @@ def evaluate(
 
     A regret is a sum of advantages, which a constant in the reward cannot round.
     """
-    table, optimal = advantages(model, theta)
+    table, optimal = advantages(dataclasses.replace(model, unseen=None), theta)
 
     def measure(step: Array, occupancy: Array) -> tuple[Array, Array]:
         return average(at(model.feature_table, step), occupancy), jnp.sum(occupancy * table[step])

@@ -6,7 +6,6 @@ of rewards lie along the last axis, where one gather serves them all.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -20,9 +19,8 @@ from regime_jax._core import checks
 from regime_jax._core.linalg import safe_divide
 from regime_jax._core.neighbours import Index
 from regime_jax._core.tracing import as_vector, in_chunks, kernel, record, static, take
-from regime_jax._core.units import value_units
-from regime_jax.interfaces import Policy, Trajectory
-from regime_jax.mdp.generic import GenericFeatures
+from regime_jax.interfaces import Policy, Trajectory, Visited
+from regime_jax.mdp.generic import GenericFeatures, described, step_units
 from regime_jax.mdp.policies import Acting, choose, restricted
 from regime_jax.mdp.sampling import draw
 
@@ -38,8 +36,6 @@ LONG = 100
 INTERPOLATED = 16
 # Expected features are averages over this many walks on the landmarks.
 WALKS = 128
-# Generic features are sized already, and share the range of a standardised quantity.
-GENERIC_RANGE = 3
 
 
 def stages(horizon: int) -> np.ndarray:
@@ -131,6 +127,8 @@ class LandmarkModel:
         novelty: each pair's distance from the transitions that it was estimated from.
         starts: the landmarks nearest to some first observations.
         generic: the reward features, if the world has none.
+        unseen: for a model of logs, each pair's chance of an outcome that they do not show. Plans
+            take it to be the worst landmark.
     """
 
     costly: ClassVar[bool] = True
@@ -148,6 +146,7 @@ class LandmarkModel:
     generic: GenericFeatures | None = None
     spaces: Any = None
     offset: Float[Array, "1 d"] | None = None
+    unseen: Float[Array, "A S"] | None = None
 
     @property
     def actions(self) -> int:
@@ -163,19 +162,26 @@ class LandmarkModel:
 
     @kernel()
     def feature_scale(self) -> Float[Array, "d"]:
-        # Sums over long episodes differ more, so one step's weights are smaller a priori.
-        length = max(1, math.sqrt(self.horizon) / 2)
-        if self.generic is not None:
-            return jnp.full(self.dimension, GENERIC_RANGE * length, float)
-        used = self.landmarks.used & (True if self.allowed is None else self.allowed)
-        used = jnp.broadcast_to(used, self.novelty.shape).ravel()
-        return value_units(self.features.reshape(len(used), -1), used) * length
+        return step_units(self.generic, self.visited(), self.horizon)
 
     def describe(self, world: Any, episodes: Trajectory) -> Trajectory:
-        if self.generic is None:
-            return episodes
-        features = _generic(self.generic, world.spaces or world, episodes)
-        return dataclasses.replace(episodes, features=features)
+        return described(self.generic, world, episodes)
+
+    def visited(self) -> Visited:
+        used = self.landmarks.used & (True if self.allowed is None else self.allowed)
+        seen = jnp.broadcast_to(used, self.novelty.shape).T
+        return Visited(self.landmarks.points, self._whole_features.swapaxes(0, 1), seen)
+
+    def mapped(self, function: Callable[[Array], Array]) -> "LandmarkModel":
+        return dataclasses.replace(self, features=function(self._whole_features), offset=None)
+
+    @property
+    def _whole_features(self) -> Float[Array, "A S d"]:
+        return self.features if self.offset is None else self.features + self.offset
+
+    @property
+    def running(self) -> Bool[Array, "S"]:
+        return self.landmarks.used
 
     @kernel()
     def plan(self, theta: Float[Array, "d"], temperature: Array | None = None) -> Policy:
@@ -216,11 +222,19 @@ class LandmarkModel:
 
     @kernel()
     def policy_features(self, policy: Policy) -> Float[Array, "H d"]:
-        points = self.landmarks.points
-        actions, states, weights = self._walk(
-            lambda step, state: policy.distribution(None, step, points[state], None)
-        )
+        actions, states, weights = self._walk_of(policy)
         return jnp.einsum("hw,hwd->hd", weights, self.features[actions, states])
+
+    def covered_steps(self, policy: Policy) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """A policy's expected steps before any `unseen` outcome, and in all."""
+        assert self.unseen is not None
+        actions, states, weights = self._walk_of(policy)
+        shown = jnp.cumprod(1 - self.unseen[actions, states], 0)
+        return weights[0].sum() + jnp.sum(weights[1:] * shown[:-1]), weights.sum()
+
+    def _walk_of(self, policy: Policy) -> tuple[Array, Array, Array]:
+        points = self.landmarks.points
+        return self._walk(lambda step, state: policy.distribution(None, step, points[state], None))
 
     def _rewards(self, thetas: Float[Array, "B d"]) -> Float[Array, "A S B"]:
         if thetas.ndim != 2:
@@ -242,7 +256,14 @@ class LandmarkModel:
                     model.probabilities, model.successors, strict=True
                 )
             )
-            return rewards + DISCOUNT * functools.reduce(jnp.add, terms)
+            later = functools.reduce(jnp.add, terms)
+            if model.unseen is not None:
+                worst = values.min(0, where=model.running[:, None], initial=jnp.inf)
+                # An unseen step may also end the episode, where any does.
+                ends = (model.probabilities.sum(0) < 0.5) & model.running & (model.unseen < 1)
+                worst = jnp.where(ends.any(), jnp.minimum(worst, 0), worst)
+                later += model.unseen[..., None] * (worst - later)
+            return rewards + DISCOUNT * later
 
         # The loops carry values and not scores, or XLA would repeat the maximum in every gather.
         def backup(_: Array, later: Float[Array, "S B"]) -> Array:
@@ -277,16 +298,3 @@ class LandmarkModel:
             (jnp.resize(self.starts, (WALKS,)), jnp.full(WALKS, 1 / WALKS, float)),
             (jnp.arange(self.horizon), noise),
         )[1]
-
-
-def steps_of(view: Any, episodes: Trajectory) -> tuple[Float[Array, "K H+1 n"], Bool[Array, "K H"]]:
-    """A batch's observations, and the steps that end it. The horizon is no ending."""
-    going_on = jnp.concatenate([episodes.active[:, 1:], episodes.active[:, -1:]], 1)
-    return jax.vmap(jax.vmap(view.observe))(episodes.states), episodes.active & ~going_on
-
-
-@kernel()
-def _generic(generic: GenericFeatures, view: Any, episodes: Trajectory) -> Float[Array, "K H d"]:
-    seen, ended = steps_of(view, episodes)
-    features = generic(seen[:, :-1], episodes.actions, seen[:, 1:], ended)
-    return jnp.where(episodes.active[..., None], features, 0)

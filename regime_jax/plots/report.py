@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 from matplotlib.axes import Axes
@@ -13,15 +14,20 @@ from regime_jax.interfaces import Policy
 from regime_jax.mdp.dynamics import linear_scores
 from regime_jax.mdp.finite import MDP, finite_form
 from regime_jax.mdp.passes import forward_pass
+from regime_jax.mdp.policies import uniform_policy
+from regime_jax.mdp.rollouts import rollout
 from regime_jax.pipeline.run import Result
 from regime_jax.pipeline.task import Grid, Task
 from regime_jax.planning.exact import plan
 from regime_jax.plots.figures import COLOURS, GUIDE, panels, text
 from regime_jax.plots.rewards import reward_picture
+from regime_jax.worlds.rewards import step_rewards
 
 # More weights than this are points, because their names would overlap.
 MOST_BARS = 24
 MOST_POINTS = 4000
+# A network is drawn on this many episodes of each policy.
+REPORTED = 16
 # In a larger grid the arrows would hide the reward.
 MOST_ARROW_CELLS = 900
 
@@ -39,6 +45,8 @@ def run_report(task: Task, result: Result) -> Figure:
         figure = reward_picture(result.reward_map)
         figure.suptitle(f"The learned reward. {_headline(result)}")
         return figure
+    if result.network is not None:
+        return _network_report(task, result)
     if result.theta.shape[-1] != task.mdp.dimension:
         raise ValueError("the result comes from a task with another number of features")
     rewarded = result.rewarded
@@ -61,8 +69,22 @@ def run_report(task: Task, result: Result) -> Figure:
     return figure
 
 
+def _network_report(task: Task, result: Result) -> Figure:
+    """True against learned rewards, on the steps of the policy and of random actions."""
+    assert result.network is not None
+    policies, (figure, (panel,)) = (result.policy, uniform_policy(task.mdp)), panels(1)
+    ran = [rollout(jax.random.key(0), task.mdp, each, episodes=REPORTED) for each in policies]
+    true = np.concatenate([np.asarray(step_rewards(task.theta, x))[x.active] for x in ran])
+    learned = np.concatenate([np.asarray(result.network(x.features))[x.active] for x in ran])
+    _draw_agreement(panel, true - true.mean(), learned - learned.mean(), "reward")
+    panel.set_title("Steps of the policy and of random actions, less the mean")
+    figure.suptitle(_headline(result))
+    return figure
+
+
 def _headline(result: Result) -> str:
     score = f"Gap {result.gap:.3g}" if np.isfinite(result.gap) else f"Return {result.value:.4g}"
+    score = score if np.isfinite(result.value) else "No score"
     return f"{score} after {result.labels_used:,} labels and {result.episodes_used:,} episodes"
 
 

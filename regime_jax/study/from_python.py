@@ -48,16 +48,21 @@ class PythonSource(Source):
         source = cls({"kind": "simulator", "horizon": horizon, "frames": frames}, code)
         if built is not None:
             source.world = dataclasses.replace(built, listener=None)
-        world, spaces = source.world, source.world.spaces
+        world = source.world
         world.check_limits()
         code.entries["names"] = list(world.feature_names) if world.featurizer else []
+        return source.described(named=world.featurizer is not None), source
+
+    def described(self, named: bool) -> list[str]:
+        """Add to the settings what labellers' files need of the world, and name its features."""
+        world, spaces = self.world, self.world.spaces
         layouts = {"observations": spaces.observations, "actions": spaces.actions}
         nested = {name: layout for name, layout in layouts.items() if is_nested(layout)}
-        source.settings |= {"horizon": world.horizon, "layouts": nested}
-        if world.featurizer is None:
+        self.settings |= {"horizon": world.horizon, "layouts": nested}
+        if not named:
             entries = list(entry_names(spaces.observations))[:MAX_SUMMARISED]
-            source.settings["summary"] = [f"mean {name}" for name in entries]
-        return list(world.feature_names), source
+            self.settings["summary"] = [f"mean {name}" for name in entries]
+        return list(world.feature_names)
 
     @functools.cached_property
     def world(self) -> PythonWorld:
@@ -78,7 +83,7 @@ class PythonSource(Source):
         """Only what is chosen is filmed, by replaying it, unless the environment ignores seeds."""
         if self.film is None or self._replays(self.film):
             return learner.ask(key, state, count)
-        pool = None if state.model.costly else max(FILMED_POOL, 2 * count)
+        pool = 2 * count if state.dynamics.model.costly else max(FILMED_POOL, 2 * count)
         filming = Learner(self.film.world, learner.config.replace(pool=pool))
         kept = state.dynamics.kept if learner.asking.chooser.fixed_pool else None
         asked, queries = filming.ask(key, state.keeping(kept), count)
@@ -117,9 +122,7 @@ class PythonSource(Source):
         features = exact_features(trajectory)
         steps = {
             "observations": _stored(spaces.observations, entries),
-            "actions": _stored(
-                spaces.actions, np.array(spaces.choices)[trajectory.actions[:length]]
-            ),
+            "actions": _stored(spaces.actions, self._actions(trajectory)[:length]),
             "features": features,
         }
         summary = entries.mean(0)[:MAX_SUMMARISED] if "summary" in self.settings else None
@@ -131,6 +134,9 @@ class PythonSource(Source):
         names = list(entry_names(spaces.observations))
         picture = traces(entries, names, bounds, self.world.horizon)
         return dataclasses.replace(episode, media=[picture_url(picture)])
+
+    def _actions(self, trajectory: Trajectory) -> Float[np.ndarray, "H m"]:
+        return self.world.spaces.action_entries(np.asarray(trajectory.actions))
 
 
 def _stored(layout: Layout, entries: Float[np.ndarray, "T n"]) -> np.ndarray:

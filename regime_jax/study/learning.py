@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from regime_jax._core.padding import LEAST_ROOM, padded
 from regime_jax.design.ranking import ranking
+from regime_jax.exploration.search import PolicySearch
 from regime_jax.io.storage import load, save
 from regime_jax.pipeline.answers import Answers
 from regime_jax.pipeline.config import Config
@@ -19,18 +20,25 @@ from regime_jax.pipeline.learner import Learner
 from regime_jax.pipeline.methods import METHODS
 from regime_jax.pipeline.state import State
 from regime_jax.reward import prior
+from regime_jax.reward.embedding import inputs_of
+from regime_jax.reward.neural import Sides
 from regime_jax.study import migrations
 from regime_jax.study.code import Code
+from regime_jax.study.from_logs import LogSource
 from regime_jax.study.from_pool import PoolSource
 from regime_jax.study.from_python import PythonSource
 from regime_jax.study.from_task import TaskSource
 from regime_jax.study.history import LABELS
 from regime_jax.study.ledger import read_history
 from regime_jax.study.source import Source
-from regime_jax.study.store import Study
+from regime_jax.study.store import Study, read_arrays
+from regime_jax.worlds.logs import lasting
 from regime_jax.worlds.making import resolve
 
 STATE = "rounds/state.npz"
+# Policy search spreads its steps over this many questions, and later ones each earn as many.
+SEARCH_LABELS = 64
+OFFSETS = "features_offsets"
 
 
 @dataclasses.dataclass
@@ -46,6 +54,8 @@ class Learning:
         code, kind = Code.stored(study.folder, study.source.get("code", {})), study.source["kind"]
         if kind == "simulator":
             return Learning(study, PythonSource(study.source, code), code)
+        if kind == "logs":
+            return Learning(study, LogSource.restore(study, code), code)
         return Learning(study, (PoolSource if kind == "pool" else TaskSource).restore(study), code)
 
     @property
@@ -55,13 +65,21 @@ class Learning:
 
     @functools.cached_property
     def learner(self) -> Learner:
-        method = self.code["method"] if self.code.entries else None
-        if isinstance(method, str) and ":" in method:
-            method = resolve(method)
+        method = self.piece("method")
         settings: dict[str, Any] = {"episodes": self.study.source.get("episodes")}
         if isinstance(self.source, PoolSource):
             method, settings = method or ranking, {"known_dynamics": True}
-        return Learner(self.source.world, Config(method or "adaptive", LEAST_ROOM, **settings))
+        settings |= {"planner": self.piece("planner"), "reward": self.piece("reward") or "linear"}
+        config = Config(method or "adaptive", LEAST_ROOM, **settings).settled(self.source.world)
+        searched = isinstance(config.planner, PolicySearch)
+        return Learner(
+            self.source.world, config.replace(labels=SEARCH_LABELS) if searched else config
+        )
+
+    def piece(self, role: str) -> Any:
+        """The study's method, planner or reward: a built-in one's name, the user's own, or None."""
+        piece = self.code[role] if role in self.code.entries else None
+        return resolve(piece) if isinstance(piece, str) and ":" in piece else piece
 
     @property
     def method_name(self) -> str | None:
@@ -70,7 +88,7 @@ class Learning:
 
     def check_limits(self) -> None:
         """Refuse a world that format 1 took and that cannot be explored now."""
-        if isinstance(self.source, PythonSource):
+        if self.study.source["kind"] == "simulator":
             self.source.world.check_limits()
 
     def restore(self, at_hand: bool = True) -> State:
@@ -90,7 +108,10 @@ class Learning:
             state = self.learner.init(self.key) if dynamics is None else _unasked(dynamics)
         rounds = jnp.asarray(len(study.rounds), jnp.int32)
         # The report tries the policy itself, so it needs no check of the forecasts.
-        return dataclasses.replace(state, answers=_answers(study), rounds=rounds, forecast=None)
+        answers = _answers(study)
+        if state.network is not None:
+            answers = dataclasses.replace(answers, sides=_sides(study, state, answers.room))
+        return dataclasses.replace(state, answers=answers, rounds=rounds, forecast=None)
 
     def store(self, state: State) -> None:
         """Write the state, without what the folder holds already or a planner can make again."""
@@ -106,6 +127,24 @@ def _unasked(dynamics: Dynamics) -> State:
     shape = (dynamics.model.dimension,)
     known, none = prior(shape, dynamics.model.feature_scale()), jnp.zeros((), jnp.int32)
     return State(dynamics, Answers.empty(0, shape), known, None, none)
+
+
+def _sides(study: Study, state: State, room: int) -> Sides:
+    """What a network sees of the stored questions. Training gives their differences."""
+    model, network = state.dynamics.model, state.network
+    assert network is not None
+    offsets = (
+        read_arrays(study.file(number, ".npz"), OFFSETS)[OFFSETS] for number in study.numbers()
+    )
+    lengths = np.concatenate(list(map(np.diff, offsets)))
+    active = lasting(np.pad(lengths, (0, 2 * room - len(lengths))), model.horizon).reshape(
+        room, 2, -1
+    )
+    inputs = np.zeros((*active.shape, len(network.centre)))
+    inputs[active] = inputs_of(model, study.column("features"))
+    return Sides(
+        jnp.asarray(inputs, float), jnp.asarray(active), jnp.zeros((room, network.dimension))
+    )
 
 
 def _answers(study: Study) -> Answers:

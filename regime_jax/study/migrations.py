@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from regime_jax._core import checks
 from regime_jax._core.tracing import record
 from regime_jax.exploration.counts import Counts
 from regime_jax.exploration.optimism import Optimism
@@ -68,7 +69,7 @@ def stored_policy(study: Study, world: PythonWorld, policy: Any) -> Callable[...
     actions = list(map(spaces.action, range(world.actions)))
 
     def act(observation: Any, step: int = 0) -> Any:
-        policy.check_step(step)
+        checks.step(step, policy.horizon)
         point = (numbers(spaces.observations, observation) - centre) / spread
         waves = np.cos(point @ frequencies + phases) * math.sqrt(2 / len(phases))
         block = np.concatenate([[1], point if len(point) <= MAX_DIRECT else [], waves])

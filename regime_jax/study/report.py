@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -19,9 +20,11 @@ from regime_jax.mdp.policies import Linear
 from regime_jax.pipeline.config import Config, Fitting
 from regime_jax.pipeline.outcome import Outcome, conclude
 from regime_jax.pipeline.reward_map import reward_map
-from regime_jax.pipeline.state import State, belief
+from regime_jax.pipeline.state import State, belief, trained
 from regime_jax.pipeline.stopping import remaining_value
 from regime_jax.pipeline.trials import Trial, learned_reward, promise, score
+from regime_jax.reward.embedding import embedded
+from regime_jax.reward.neural import NeuralReward
 from regime_jax.study import migrations
 from regime_jax.study.agreement import Agreement, agreement
 from regime_jax.study.from_pool import RANKING, PoolSource
@@ -51,6 +54,8 @@ class Report(Weights):
         stop: whether more rounds are not worth their answers. `advice` says why.
         saved: the policy's file, or a pool's ranking. None if nothing was learned.
         picture: the file that shows the reward over the observations, if its features are generic.
+        neural: the reward is a network, so `theta` weighs features that no one has named.
+        coverage: for logs, what they leave uncovered, in words.
     """
 
     scale: Float[np.ndarray, "d"]
@@ -64,6 +69,8 @@ class Report(Weights):
     advice: str = "Go on: nothing has been learned yet."
     saved: str | None = None
     picture: str | None = None
+    neural: bool = False
+    coverage: str | None = None
 
 
 def fit(folder: Folder) -> Report:
@@ -77,6 +84,9 @@ def fit(folder: Folder) -> Report:
         learner, absence = None, error
     state = learning.restore(at_hand=learner is not None)
     outcome = learner.result(key, state) if learner else _on_the_model(learning, state)
+    state = trained(
+        state, learner and learner.world, learner.config.reward if learner else _reward(learning)
+    )
     report = _fitted(study, known, state, outcome)
     findings: dict[str, Any] = {}
     if report.theta.any():
@@ -88,7 +98,7 @@ def fit(folder: Folder) -> Report:
     if outcome.theta.ndim == 2:
         advice = "Comparisons of actions teach no reward, so there is no value to go by."
         return dataclasses.replace(report, **findings, value_gained=math.nan, advice=advice)
-    left = remaining_value(key, outcome.dynamics.model, belief(state))
+    left = remaining_value(key, embedded(state.network, outcome.dynamics.model), belief(state))
     findings |= {
         "remaining_value": float(left.expected),
         "remaining_value_upper": float(left.upper),
@@ -99,18 +109,28 @@ def fit(folder: Folder) -> Report:
 
 def _on_the_model(learning: Learning, state: State) -> Outcome:
     """The fit and the plan with no trial, where the environment's code cannot be loaded."""
-    config = Config(learning.method_name, known_dynamics=True, policy_class="all")
-    nowhere: Any = types.SimpleNamespace(traced=False, continuous=False)
+    config = Config(
+        learning.method_name, known_dynamics=True, policy_class="all", reward=_reward(learning)
+    )
+    nowhere: Any = types.SimpleNamespace(traced=False, live=True, continuous=False)
     return conclude(learning.key, nowhere, state, config.stage(Fitting))
+
+
+def _reward(learning: Learning) -> Any:
+    reward = learning.piece("reward") or "linear"
+    return NeuralReward() if reward == "neural" else reward
 
 
 def _fitted(study: Study, known: Comparisons, state: State, outcome: Outcome) -> Report:
     names, rows, fit = study.feature_names, known.differences, jax.device_get(outcome.fit)
-    scale = np.asarray(state.model.feature_scale())
-    pairs = np.unique(known.ids, return_inverse=True)[1]
+    scale, pairs = np.asarray(state.scale), np.unique(known.ids, return_inverse=True)[1]
+    places, neural = {pair: n for n, pair in enumerate(study.ids())}, state.network is not None
+    if neural:
+        names = [f"network_{index}" for index in range(len(scale))]
+        rows = np.asarray(state.answers.rows, float)[[places[pair] for pair in known.ids]]
     if fit.theta.ndim == 2:
         # Each step has its own weights, and question n is about step n mod H.
-        steps, places = len(fit.theta), {pair: n for n, pair in enumerate(study.ids())}
+        steps = len(fit.theta)
         which = np.eye(steps)[[places[pair] % steps for pair in known.ids]]
         rows = (which[:, :, None] * rows[:, None]).reshape(-1, fit.theta.size)
         scale = np.tile(scale, steps)
@@ -118,11 +138,16 @@ def _fitted(study: Study, known: Comparisons, state: State, outcome: Outcome) ->
         whole = {"converged": fit.converged.all(), "rank": fit.rank.sum()}
         fit = dataclasses.replace(jax.tree.map(np.ravel, fit), **whole)
     weights = weigh(names, rows, known.labels, pairs=pairs, counts=np.ones(len(pairs)), fit=fit)
-    if "summary" in study.source:
+    if neural:
+        # The network was trained on the answers that would be held out.
+        weights = dataclasses.replace(weights, held_out_accuracy=math.nan)
+    if neural or "summary" in study.source:
         # No one reads a generic feature's weight, and there are more of them than answers.
         notes = [note for note in weights.notes if not note.startswith(("Separated", "Not ident"))]
         weights = dataclasses.replace(weights, notes=notes)
-    return Report(**vars(weights), scale=scale, agreement=agreement(pairs, known.labels))
+    covered = outcome.coverage and str(outcome.coverage)
+    shared = agreement(pairs, known.labels)
+    return Report(**vars(weights), scale=scale, agreement=shared, neural=neural, coverage=covered)
 
 
 def _saved(learning: Learning, outcome: Outcome) -> dict[str, Any]:
@@ -133,7 +158,7 @@ def _saved(learning: Learning, outcome: Outcome) -> dict[str, Any]:
     save(folder / POLICY, outcome.policy)
     if "summary" not in source.settings:
         return {"saved": str(folder / POLICY)}
-    learned = reward_map(outcome.dynamics.model, outcome.theta)
+    learned = reward_map(outcome.dynamics.model, outcome.theta, outcome.network)
     plots.save(plots.reward_picture(learned), folder / PICTURE)
     return {"saved": str(folder / POLICY), "picture": str(folder / PICTURE)}
 
@@ -143,27 +168,38 @@ def _advised(
 ) -> Report:
     """Measure the policy in the environment, and say whether to go on."""
     gain, error, short, missing, hidden = report.value_gained, 0.0, False, 0.0, 0.0
-    model, planner, theta = outcome.dynamics.model, outcome.dynamics.planner, outcome.theta
-    if absence is not None:
+    model, planner = embedded(outcome.network, outcome.dynamics.model), outcome.dynamics.planner
+    theta = outcome.theta if outcome.network is None else jnp.ones(1)
+    logged, searching = outcome.coverage is not None, float(outcome.search_gain or 0)
+    if absence is not None or logged:
         # The optimal policy of a zero reward takes random actions.
         chance = promise(model, theta, model.plan(0 * theta), model.offset)
         gain, error = float(promise(model, theta, outcome.policy, model.offset) - chance), math.nan
+        short = logged and bool(outcome.model_suspect)
     elif not isinstance(learning.source, PoolSource):
         world, key = learning.source.world, jax.random.fold_in(learning.key, 2)
         reward = learned_reward(world, model, theta, model.offset)
         if isinstance(world, MDP):
             # A table is scored exactly, and its offset would round the gain.
-            world, reward = dataclasses.replace(world, offset=None), theta
+            world = embedded(outcome.network, dataclasses.replace(world, offset=None))
+            world, reward = (world.model, theta) if outcome.network else (world, theta)
         random, real = score(key, world, reward, outcome.policy)
         gain, error = float(real.mean - random.mean), math.hypot(real.error, random.error)
-        trial = Trial(promise(model, theta, outcome.policy, model.offset), random.mean, real)
-        short = bool(trial.falls_short() or (outcome.trial is not None and outcome.model_suspect))
-        missing = max(0.0, float(trial.promised - real.mean - 2 * real.error))
+        short = outcome.trial is not None and bool(outcome.model_suspect)
+        if outcome.search_gain is None:
+            trial = Trial(promise(model, theta, outcome.policy, model.offset), random.mean, real)
+            short = short or bool(trial.falls_short())
+            missing = max(0.0, float(trial.promised - real.mean - 2 * real.error))
     if isinstance(planner, Counts):
-        hidden = float(planner.unexplored_value(theta))
-    upper, enough = report.remaining_value_upper + missing + hidden, ENOUGH * (gain - 2 * error)
+        hidden = float(planner.unexplored_value(model, theta))
+    upper = report.remaining_value_upper + missing + hidden + searching
+    enough = ENOUGH * (gain - (0 if logged else 2 * error))
     if absence is not None:
         advice = f"Do not rely on these values: they are the model's own, because {absence}."
+    elif logged and short:
+        advice = "Do not rely on the policy: the logs cover too little of it, or have too many dimensions."
+    elif outcome.search_gain is not None and (short or searching > max(enough, 0)):
+        advice = "Go on: the search for a policy is not finished, and each round takes it further."
     elif hidden > max(enough, 0):
         advice = "Go on: untried actions could lead to more. Explore them with `next --episodes N`."
     elif short or missing > max(enough, 0):
@@ -175,6 +211,8 @@ def _advised(
         advice = "Go on: more answers could still change the choice."
     else:
         advice = "You can stop: more answers would add little."
+    if logged and not short:
+        advice += " These values are the model's own, since logs cannot try a policy."
     return dataclasses.replace(
         report,
         value_gained=gain,

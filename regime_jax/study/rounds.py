@@ -10,12 +10,15 @@ from typing import Any
 import jax
 
 from regime_jax._core import checks
+from regime_jax.envs.loading import names_logs, task_maker
 from regime_jax.feedback.actions import check_linear
 from regime_jax.interfaces import Method
 from regime_jax.mdp.finite import finite_form
 from regime_jax.pipeline.state import State
+from regime_jax.pipeline.task import Task
 from regime_jax.study.code import Code
 from regime_jax.study.episodes import checked_names
+from regime_jax.study.from_logs import LogSource
 from regime_jax.study.from_pool import RANKING, PoolSource
 from regime_jax.study.from_python import PythonSource
 from regime_jax.study.from_task import TaskSource, load_task
@@ -37,6 +40,7 @@ from regime_jax.study.store import (
     open_study,
     write_round,
 )
+from regime_jax.worlds.logs import Logs
 from regime_jax.worlds.making import is_id
 from regime_jax.worlds.python import PythonWorld
 
@@ -57,12 +61,15 @@ def new(
     episodes: int | None = None,
     frames: bool = True,
     method: str | Callable[..., Any] | Method | None = None,
+    planner: Any = None,
+    reward: Any = None,
 ) -> Status:
     """Explore, choose the first pairs, and write queries.csv and label.html in `folder`.
 
     Args:
         env: a built-in task, an .npz, a Gymnasium id, or your own environment: its class, a
-            function that makes it, an instance, or one of those as "module:attribute".
+            function that makes it, an instance, or one of those as "module:attribute". Or logs:
+            an .npz of them, "minari:ID", or a task from `envs.from_logs`.
         features: `(observation, action)` or `(observation, action, next_observation)` to a dict
             of numbers by name, or a list. By default the environment's method `features`, or else
             generic ones.
@@ -73,6 +80,7 @@ def new(
         episodes: for exploring. By default as in `Config`.
         frames: show what your environment renders, if it can render "rgb_array".
         method: how pairs are chosen, as in `Config`. By default "adaptive".
+        planner: as in `Config`, or as "module:attribute". So is `reward`.
     """
     folder, seed = Path(folder), checks.count("seed", seed, least=0)
     pairs = None if pairs is None else checks.count("pairs", pairs, most=MOST_IN_ROUND)
@@ -80,15 +88,23 @@ def new(
     episodes = None if episodes is None else checks.count("episodes", episodes, most=MOST_EPISODES)
     _refuse_to_overwrite(folder)
     env = os.fspath(env) if isinstance(env, os.PathLike) else env
-    code = Code.of(env=env, features=features, method=method)
+    logs = _logs(env, features, horizon)
+    pieces = {"method": method, "planner": planner, "reward": reward}
+    # Logs are kept with their features, so their code is not needed again.
+    own = {"env": env, "features": features}
+    code = Code.of(
+        **{role: x for role, x in own.items() if logs is None or isinstance(x, str)}, **pieces
+    )
     source: Source
-    if pool is not None and not (env or features or horizon or episodes):
+    if pool is not None and not (env or features or horizon or episodes or planner or reward):
         names, source = PoolSource.start(pool, columns)
     elif env is None or pool is not None or columns:
         raise ValueError(
-            "give either --env (with --features, --horizon and --episodes if needed), "
+            "give either --env (with --features, --horizon, --episodes, --planner and --reward if needed), "
             "or --pool (with --columns if needed)"
         )
+    elif logs is not None:
+        names, source = LogSource.begin(logs, code, frames)
     elif features or not (is_id(env) or (isinstance(env, str) and os.path.isfile(env))):
         names, source = PythonSource.start(code, horizon, frames)
     elif (task := load_task(env, seed, horizon)).mdp.traced and task.mdp.spaces is None:
@@ -105,7 +121,7 @@ def new(
     if not learning.learner.config.feedback.rewarded:
         check_linear(learning.key, finite_form(source.world))
     state = learning.learner.init(learning.key)
-    generic = [f"generic_{index}" for index in range(state.model.dimension)]
+    generic = [f"generic_{index}" for index in range(state.dynamics.model.dimension)]
     learning.study = dataclasses.replace(study, feature_names=study.feature_names or generic)
     state, chosen = _choose(learning, state, pairs)
     (folder / "rounds").mkdir(parents=True, exist_ok=True)
@@ -115,6 +131,17 @@ def new(
         source.store(folder)
         publish(_stored(learning, state, chosen))
     return status(folder)
+
+
+def _logs(env: Any, features: Any, horizon: int | None) -> Logs | None:
+    """The logged episodes that `env` is or names, if it does."""
+    if isinstance(env, Task):
+        if not isinstance(env.mdp, Logs) or features or horizon:
+            raise ValueError("a Task as env must be one of logs, with its features and horizon set")
+        return env.mdp
+    if isinstance(env, str) and names_logs(env):
+        return task_maker(env)(env, features=features, horizon=horizon).mdp  # type: ignore[return-value]
+    return None
 
 
 def new_or_same(folder: Folder, pairs: int | None, settings: dict[str, Any]) -> None:

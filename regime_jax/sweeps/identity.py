@@ -42,6 +42,8 @@ STAGES = {
 # The episodes of random actions that show what a Python environment does.
 PROBES = 4
 SHOWN_CHANGES = 4
+# The settings that may be the user's own code, besides the teacher.
+OWN = ("method", "explorer", "planner", "reward")
 
 # For each part, its hash in each cell, or None in a cell that does not use it.
 Prints = dict[str, list[str | None]]
@@ -146,7 +148,7 @@ def cell_prints(engine: Engine, cells: Sequence[Cell], probe: bool = True) -> Pr
     for cell in (cell for cell in cells if cell.index in in_python):
         if cell.task not in tasks:
             tasks[cell.task] = _python_task(cell, probe)
-        settings = {f"the {name}": getattr(cell.config, name) for name in ("method", "explorer")}
+        settings = {f"the {name}": getattr(cell.config, name) for name in OWN}
         settings["the teacher"] = cell.config.teacher
         found[cell.index] += [tasks[cell.task], fingerprints(settings)]
     prints: Prints = collections.defaultdict(lambda: [None] * len(cells))
@@ -165,7 +167,7 @@ def _python_task(cell: Cell, probe: bool) -> dict[str, str]:
         "regime-jax's code": _library_code(),
         "the task": [cell.task, None if world.traced or isinstance(cell.task, Task) else world],
     }
-    if world.traced:
+    if world.traced or not world.live:
         return fingerprints(roots)
     with world.lock:
         first, second = fingerprints(roots), fingerprints(roots)

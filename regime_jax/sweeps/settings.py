@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from regime_jax._core import checks
 from regime_jax.envs.loading import BUILT_IN, task_maker
+from regime_jax.exploration.search import PolicySearch
 from regime_jax.feedback.teachers import Teacher
-from regime_jax.interfaces import Method
+from regime_jax.interfaces import Method, Planner
 from regime_jax.pipeline.config import Config
 from regime_jax.pipeline.methods import METHODS
 from regime_jax.pipeline.task import Task
+from regime_jax.reward.neural import NeuralReward
 
 SECTIONS = ("env", "config", "teacher", "options")
 # TOML has no None, and JSON has no infinity.
@@ -32,8 +34,10 @@ ENV, METHOD = Setting("env", "name"), Setting("config", "method")
 
 
 def is_object(value: Any) -> bool:
-    """Whether it is one of the user's own tasks, methods, explorers or teachers."""
-    return callable(value) or isinstance(value, Task | Method)
+    """Whether it is one of the user's own tasks, methods, planners, rewards, explorers or teachers."""
+    return callable(value) or isinstance(
+        value, Task | Method | PolicySearch | NeuralReward | Planner
+    )
 
 
 def is_own(setting: Setting, value: Any) -> bool:

@@ -19,7 +19,7 @@ from regime_jax.interfaces import Teach
 from regime_jax.pipeline.config import Asking, Exploring, Fitting
 from regime_jax.pipeline.dynamics import Dynamics
 from regime_jax.pipeline.learner import explore_stage
-from regime_jax.pipeline.run import checked_task, finish_stage, label_stage
+from regime_jax.pipeline.run import checked_task, finish_stage, is_compiled, label_stage
 from regime_jax.pipeline.state import State
 from regime_jax.pipeline.task import Task
 from regime_jax.sweeps.cells import Cell, Recipe, draw_task, seed_keys
@@ -72,7 +72,7 @@ def plant(cells: Iterable[Cell]) -> list[Step]:
 def _tree(cells: list[Cell]) -> Step:
     def step(stage: Callable[..., Any], settings: Any, served: list[Cell], below: list) -> Step:
         indices = [cell.index for cell in served]
-        return Step(stage, settings, indices, below, cells[0].sketch.mdp.traced)
+        return Step(stage, settings, indices, below, is_compiled(cells[0].sketch, cells[0].config))
 
     labelling = []
     for group in grouped(cells, _labelling_key):
@@ -104,7 +104,9 @@ def finish(
     """A row: every single number in the result."""
     state = state.prefix(settings.labels)
     result = finish_stage(seed_keys(seed)[1], task, state, settings.fitting)
-    return collections.OrderedDict(result.numbers(), failed=~jnp.isfinite(result.value))
+    # Logs give no value, unless their environment is at hand.
+    outcome = result.value if (task.environment or task).mdp.live else result.theta
+    return collections.OrderedDict(result.numbers(), failed=~jnp.isfinite(outcome).all())
 
 
 STAGES = (draw, explore, label, finish)

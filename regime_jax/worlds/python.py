@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -16,12 +15,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, Sha
 from regime_jax._core import checks
 from regime_jax._core.tracing import in_chunks, kernel, merged, take, transposed
 from regime_jax.interfaces import Policy, Trajectory
+from regime_jax.mdp.controllers import Controller
 from regime_jax.mdp.policies import uniform_policy
-from regime_jax.mdp.rollouts import Roller, repeat_policy
+from regime_jax.mdp.rollouts import Roller, repeat_policy, single_roller
 from regime_jax.mdp.sampling import draw
 from regime_jax.worlds.features import Featurizer, Indicators
 from regime_jax.worlds.making import layers
-from regime_jax.worlds.spaces import MAX_OBSERVED, MAX_STEERED, Spaces, named
+from regime_jax.worlds.player import Player
+from regime_jax.worlds.processes import Job, Played, Workers
+from regime_jax.worlds.spaces import LEVELS, MAX_SEARCHED, MAX_STEERED, Described, Spaces, named
 
 MAX_STEPS = 2_000
 # The horizon of an environment that neither states a time limit nor shows one in random episodes.
@@ -35,7 +37,7 @@ Listener = Callable[[Trajectory, list[Any], list[Any]], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PythonWorld:
+class PythonWorld(Described):
     """A `World` of Gymnasium environments. Their rewards go to the `listener`, and nowhere else.
 
     Attributes:
@@ -44,9 +46,7 @@ class PythonWorld:
     """
 
     traced: ClassVar[bool] = False
-    linear: ClassVar[bool] = False
-    exact: ClassVar[None] = None
-    basis_size: ClassVar[int] = 0
+    live: ClassVar[bool] = True
 
     make: Any
     spaces: Spaces
@@ -57,6 +57,7 @@ class PythonWorld:
     film: Callable[[Any, int, bool], Any] | None = None
     copies: list[Any] = dataclasses.field(default_factory=list)
     lock: Any = dataclasses.field(default_factory=threading.Lock)
+    workers: Any = dataclasses.field(default_factory=Workers)
 
     @staticmethod
     def of(
@@ -86,53 +87,45 @@ class PythonWorld:
         return dataclasses.replace(world, horizon=horizon, indicators=indicators)
 
     def check_limits(self) -> None:
-        """Refuse spaces that are too large to be planned on landmarks."""
-        env = self.copies[0]
-        if self.continuous and self.observation_size > MAX_OBSERVED:
+        """Refuse spaces that are too large for any planner."""
+        env, entries = self.copies[0], len(self.bounds[0]) if self.bounds else 0
+        if self.continuous and self.observation_size > MAX_SEARCHED:
             raise ValueError(
                 f"the observations, {named(env.observation_space)}, have "
-                f"{self.observation_size:,} numbers, above the limit of {MAX_OBSERVED}. Wrap the "
+                f"{self.observation_size:,} numbers, above the limit of {MAX_SEARCHED}. Wrap the "
                 "environment to give a short state vector"
             )
-        if self.continuous and self.actions > MAX_STEERED:
+        if self.continuous and (self.actions > MAX_STEERED or entries > MAX_STEERED):
             raise ValueError(
                 f"the actions, {named(env.action_space)}, are above the limit of {MAX_STEERED} for "
                 "continuous observations. Wrap the environment to give a shorter list of them"
             )
+        if not self.continuous and not self.actions:
+            raise ValueError(
+                f"the actions, {named(env.action_space)}, have {entries} continuous entries, above "
+                f"the limit of {max(LEVELS)} for numbered observations. Wrap the environment to "
+                "give a short Discrete list of actions"
+            )
 
     @property
-    def continuous(self) -> bool:
-        return self.spaces.sizes is None
-
-    @property
-    def states(self) -> int:
-        """The numbered observations, and one state in which ended episodes rest."""
-        return math.prod(self.spaces.sizes or ()) + 1
-
-    @property
-    def actions(self) -> int:
-        return len(self.spaces.choices)
-
-    @property
-    def observation_size(self) -> int:
-        return self.spaces.observation_size
+    def bounds(self) -> tuple[tuple[float, ...], ...] | None:
+        return self.spaces.bounds
 
     @property
     def feature_names(self) -> Sequence[str]:
         source = self.featurizer or self.indicators
         return () if source is None else source.names
 
-    @property
-    def dimension(self) -> int:
-        return len(self.feature_names)
-
     def noise(self, key: PRNGKeyArray) -> PRNGKeyArray:
         return key
 
     def roller(self) -> Roller:
-        return lambda key, policy: take(self.run(*_as_batch(key, policy)), (0, 0))
+        return single_roller(self)
 
     def run(self, keys: Key[Array, "R M"], policies: Policy) -> Trajectory:
+        if isinstance(policies, Controller):
+            return self._run_controllers(keys, policies)
+
         def some_policies(inputs: tuple[np.ndarray, Policy]) -> Trajectory:
             keys, chosen = inputs
             run = functools.partial(self._run, policies=chosen)
@@ -158,11 +151,49 @@ class PythonWorld:
         """Run one episode of random actions for the listener, without compiling anything."""
         generator = np.random.default_rng(seed)
 
-        def act(step: int, states: np.ndarray, masks: np.ndarray | None) -> list[int]:
+        def act(step: int, states: np.ndarray, masks: np.ndarray | None) -> list[Any]:
+            if not self.actions:
+                return [generator.uniform(*self.spaces.bounds or ())]
             return [generator.choice(self.actions if masks is None else np.flatnonzero(masks))]
 
         with self.lock:
             self._step(np.array([seed]), act)
+
+    def steer(self, keys: UInt[np.ndarray, "K words"], policies: Controller) -> Played:
+        """Run one episode of each policy with NumPy alone. The listener is not told."""
+        rewards, dtype = [], policies.weights.dtype
+        quiet = dataclasses.replace(self, listener=lambda *told: rewards.append(told[1:]))
+
+        def some(job: Job) -> Trajectory:
+            seeds, draws = self._draws(job[0], job[1].outputs)
+
+            def act(step: int, states: np.ndarray, allowed: np.ndarray | None) -> Any:
+                actions = job[1].act(states, step, allowed, draws[:, step], np)
+                return actions.tolist() if self.bounds is None else actions.astype(dtype)
+
+            return quiet._step(seeds, act)
+
+        self._make_copies(min(COPIES, len(keys)))
+        return in_chunks(some, (keys, policies), len(self.copies), False), rewards
+
+    def _run_controllers(self, keys: Key[Array, "R M"], policies: Controller) -> Trajectory:
+        rows = np.arange(keys.size) % keys.shape[1]
+        job = merged(np.asarray(jax.random.key_data(keys))), take(jax.device_get(policies), rows)
+        with self.lock:
+            episodes, told = self.workers.play(self, job)
+        for number, (rewards, frames) in enumerate(told if self.listener else ()):
+            self.listener(take(episodes, number), rewards, frames)  # type: ignore[misc]
+        return jax.tree.map(lambda leaf: leaf.reshape(*keys.shape, *leaf.shape[1:]), episodes)
+
+    def _draws(self, keys: UInt[np.ndarray, "K words"], *shape: int) -> tuple[np.ndarray, ...]:
+        """Each episode's seed, and the uniform draws of this shape for each of its actions.
+
+        They are made on the host, where a new size of batch compiles nothing. Actions have draws of
+        their own: with the environment's, they would be correlated with its outcomes.
+        """
+        streams = list(map(np.random.default_rng, keys))
+        seeds = np.array([stream.integers(2**31 - 1) for stream in streams])
+        return seeds, np.array([x.random((self.horizon, *shape), np.float32) for x in streams])
 
     def _make_copies(self, count: int) -> None:
         while len(self.copies) < count:
@@ -175,17 +206,13 @@ class PythonWorld:
         def act(step: int, states: np.ndarray, allowed: np.ndarray | None) -> list[int]:
             return _act(policies, self.spaces, step, states, allowed, uniforms).tolist()
 
-        # On the host, where a new size of batch compiles nothing. Actions have draws of their own:
-        # with the environment's, they would be correlated with its outcomes.
-        shape, streams = keys.shape[:2], list(map(np.random.default_rng, merged(keys)))
-        seeds = np.array([stream.integers(2**31 - 1) for stream in streams])
-        draws = np.array([stream.random(self.horizon, np.float32) for stream in streams])
+        shape, (seeds, draws) = keys.shape[:2], self._draws(merged(keys))
         uniforms = jax.device_put(draws.reshape(*shape, -1))
         return jax.tree.map(
             lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), self._step(seeds, act)
         )
 
-    def _step(self, seeds: Int[np.ndarray, "K"], act: Callable[..., Sequence[int]]) -> Trajectory:
+    def _step(self, seeds: Int[np.ndarray, "K"], act: Callable[..., Sequence[Any]]) -> Trajectory:
         """Step one copy for each seed, side by side, until every episode is over."""
         with contextlib.ExitStack() as stack:
             players = [
@@ -204,85 +231,15 @@ class PythonWorld:
         return jax.tree.map(lambda *leaves: np.stack(leaves), *episodes)
 
     @contextlib.contextmanager
-    def _playing(self, env: Any, seed: int) -> Iterator["Player"]:
+    def _playing(self, env: Any, seed: int) -> Iterator[Player]:
         watch: Any = self.featurizer and self.featurizer.watching(env)
         with watch or contextlib.nullcontext([]) as features:
             yield Player(self, env, seed, features)
 
 
-class Player:
-    """One episode in progress."""
-
-    def __init__(self, world: PythonWorld, env: Any, seed: int, pending: list[np.ndarray]) -> None:
-        self.world, self.env, self.seed, self.pending = world, env, seed, pending
-        self.states: list[Any] = []
-        self.masks: list[np.ndarray] = []
-        self.actions: list[int] = []
-        self.features: list[Any] = []
-        self.rewards: list[Any] = []
-        self.frames: list[Any] = []
-        self.terminated = self.over = False
-        self._see(*env.reset(seed=seed))
-
-    def step(self, action: int) -> None:
-        observation, reward, terminated, truncated, info = self.env.step(
-            self.world.spaces.action(action)
-        )
-        self.actions.append(action)
-        self.rewards.append(reward)
-        self.terminated = bool(terminated)
-        self.over = bool(terminated or truncated) or len(self.actions) == self.world.horizon
-        if self.world.featurizer is not None:
-            # A wrapper may take several inner steps for one of its own, or none.
-            self.features.append(sum(self.pending, np.zeros(self.world.dimension)))
-            self.pending.clear()
-        self._see(observation, info)
-
-    def _see(self, observation: Any, info: dict[str, Any]) -> None:
-        self.states.append(self.world.spaces.state(observation))
-        if self.world.spaces.masked:
-            self.masks.append(self._mask(None if self.over else info.get("action_mask")))
-        elif "action_mask" in info:
-            raise ValueError('info["action_mask"] must be given from the first step on, or never')
-        if self.world.film is not None:
-            frame = self.world.film(self.env, len(self.actions), self.over)
-            self.frames += [] if frame is None else [frame]
-
-    def _mask(self, given: Any) -> Bool[np.ndarray, "A"]:
-        mask = np.ones(self.world.actions, bool) if given is None else np.array(given, bool)
-        if mask.shape != (self.world.actions,) or not mask.any():
-            raise ValueError(
-                f'info["action_mask"] is {given!r}, but must have a flag for each of the '
-                f"{self.world.actions} actions, and allow at least one"
-            )
-        return mask
-
-    def finish(self) -> Trajectory:
-        world, missing = self.world, self.world.horizon - len(self.actions)
-        states = np.array(self.states + self.states[-1:] * missing)
-        if not np.isfinite(states).all():
-            raise ValueError(
-                f"an observation is not finite: {states[~np.isfinite(states).all(1)][0]}"
-            )
-        actions = np.array(self.actions + [0] * missing, np.int32)
-        active = np.arange(world.horizon) < len(self.actions)
-        if world.indicators is not None:
-            features = world.indicators(states, actions, active, self.terminated)
-        else:
-            features = np.zeros((world.horizon, world.dimension))
-            features[: len(self.features)] = self.features or 0
-        allowed = np.array(self.masks[:-1] + self.masks[-1:] * missing) if self.masks else None
-        ends = np.array(self.terminated), np.array(self.seed, np.int32)
-        rounded = features.astype(jax.dtypes.canonicalize_dtype(float))
-        remainder = (features - rounded).astype(rounded.dtype) if world.featurizer else None
-        episode = Trajectory(states, actions, rounded, active, allowed, *ends, remainder)  # type: ignore[arg-type]
-        if world.listener is not None:
-            world.listener(episode, self.rewards, self.frames)
-        return episode
-
-
 def _gives_masks(env: Any, spaces: Spaces) -> bool:
-    return "action_mask" in env.reset(seed=0)[1] or "action_mask" in env.step(spaces.action(0))[4]
+    first = spaces.action(0 if spaces.choices else np.mean(spaces.bounds or (), 0))
+    return "action_mask" in env.reset(seed=0)[1] or "action_mask" in env.step(first)[4]
 
 
 def time_limit(env: Any) -> int | None:
@@ -299,11 +256,6 @@ def digest(episode: Trajectory) -> bytes:
 
 def _probe(world: PythonWorld, episodes: int) -> Trajectory:
     return repeat_policy(jax.random.key(0), world, uniform_policy(world), episodes)
-
-
-@kernel()
-def _as_batch(key: PRNGKeyArray, policy: Policy) -> tuple[Key[Array, "1 1"], Policy]:
-    return key[None, None], take(policy, None)
 
 
 @kernel()

@@ -24,11 +24,11 @@ class RewardFunction:
     @kernel()
     def __call__(self, episodes: Trajectory) -> Float[Array, "*batch H"]:
         reward: Any = self.function
-        for _ in range(episodes.actions.ndim):
+        for _ in range(episodes.active.ndim):
             reward = jax.vmap(reward)
-        before = take(episodes.states, (*[slice(None)] * (episodes.actions.ndim - 1), slice(-1)))
+        before = take(episodes.states, (*[slice(None)] * (episodes.active.ndim - 1), slice(-1)))
         rewards = jnp.asarray(reward(before, episodes.actions), float)
-        if rewards.shape != episodes.actions.shape:
+        if rewards.shape != episodes.active.shape:
             raise ValueError("the reward function must return one number")
         return jnp.where(episodes.active, rewards, 0)
 
@@ -56,7 +56,7 @@ class RewardLog:
         self.rewards[digest(episode)] = np.pad(row[:, 0], (0, len(episode.actions) - len(row)))
 
     def __call__(self, episodes: Trajectory) -> Float[np.ndarray, "*batch H"]:
-        episodes, rewards = jax.device_get(episodes), np.zeros(episodes.actions.shape)
+        episodes, rewards = jax.device_get(episodes), np.zeros(episodes.active.shape)
         for index in np.ndindex(*rewards.shape[:-1]):
             episode = take(episodes, index)
             if digest(episode) not in self.rewards:

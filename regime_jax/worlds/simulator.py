@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from regime_jax._core import checks
 from regime_jax._core.tracing import as_vector, numbered_keys, public, record, static
 from regime_jax.interfaces import Policy, Trajectory
 from regime_jax.mdp.constructors import MAX_HORIZON
+from regime_jax.mdp.controllers import Controller
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Noise, Roller, Traced, uniform_noise
 from regime_jax.mdp.sampling import draw
@@ -35,6 +36,7 @@ class Simulator(Traced):
     horizon: int = static()
     dimension: int = static()
     observation: Partial | None = None
+    bounds: Float[Array, "2 m"] | None = None
 
     @property
     def linear(self) -> bool:
@@ -43,6 +45,8 @@ class Simulator(Traced):
 
     @property
     def basis_size(self) -> int:
+        if self.bounds is not None:
+            return self.dimension
         return jax.eval_shape(lambda: self.basis_at(self.reset(jax.random.key(0)))).shape[-1]
 
     @property
@@ -76,7 +80,11 @@ class Simulator(Traced):
 
     def noise(self, key: PRNGKeyArray) -> Noise:
         keys = numbered_keys(key, self.horizon + 1, start=2 * (self.horizon + 1))
-        return uniform_noise(key, self.horizon)._replace(world=keys)
+        if self.bounds is None:
+            return uniform_noise(key, self.horizon)._replace(world=keys)
+        return Noise(
+            jax.random.uniform(key, (self.horizon, len(self.bounds[0])), jnp.float32), keys
+        )
 
     def roller(self) -> Roller:
         return self._roll
@@ -84,7 +92,12 @@ class Simulator(Traced):
     def _roll(self, noise: Noise, policy: Policy) -> Trajectory:
         def advance(state: Any, inputs: tuple[Array, ...]) -> tuple[Any, tuple[Any, ...]]:
             step, for_action, key = inputs
-            action = draw(policy.distribution(self, step, state, None), for_action)
+            if self.bounds is None:
+                action = draw(policy.distribution(self, step, state, None), for_action)
+            elif isinstance(policy, Controller):
+                action = policy.act(self.observe(state), step, None, for_action)
+            else:
+                raise ValueError("continuous actions need a policy that comes from policy search")
             active = ~self.ended(state)
             moved = self.step(key, state, action)
             successor = jax.tree.map(lambda new, old: jnp.where(active, new, old), moved, state)
@@ -104,7 +117,7 @@ def simulator(
     step: Callable[[PRNGKeyArray, Any, Array], Any],
     features: Callable[[Any, Array], Float[Array, "d"]] | None = None,
     *,
-    actions: int,
+    actions: int | tuple[ArrayLike, ArrayLike],
     horizon: int,
     terminal: Callable[[Any], Array] | None = None,
     basis: Callable[[Any, Array], Float[Array, "extra"]] | None = None,
@@ -112,7 +125,7 @@ def simulator(
     exact_states: Any = None,
     observe: Callable[[Any], Any] | None = None,
 ) -> Simulator:
-    """An environment with continuous states and a finite set of actions.
+    """An environment with continuous states, and numbered or continuous actions.
 
     Wrap a function in `jax.tree_util.Partial` to give it arrays that can be traced, batched or
     differentiated.
@@ -121,7 +134,7 @@ def simulator(
         reset: `key -> state`.
         step: `(key, state, action) -> state`.
         features: `(state, action) -> [d]`, the reward features. By default generic ones.
-        actions: A, the number of actions.
+        actions: A, the number of actions; or `(low, high)`, the bounds of an action `[m]`.
         horizon: H, the number of steps.
         terminal: `state -> bool`. Nothing accrues from a terminal state on.
         basis: `(state, action) -> [extra]`. If it is given, the dynamics are modelled as linear in
@@ -132,9 +145,14 @@ def simulator(
             needed with `basis`.
         observe: `state -> arrays`, what landmarks and generic features see. By default the state.
     """
-    actions = checks.count("actions", actions)
     horizon = checks.count("horizon", horizon, most=MAX_HORIZON)
     key, action = jax.eval_shape(jax.random.key, 0), jax.ShapeDtypeStruct((), jnp.int32)
+    bounds = _bounds(actions) if isinstance(actions, tuple | list) else None
+    actions = checks.count("actions", actions) if bounds is None else 0
+    if bounds is not None:
+        action = jax.ShapeDtypeStruct(bounds.shape[1:], bounds.dtype)
+        if basis is not None or exact is not None:
+            raise ValueError("basis and exact need numbered actions")
     state = _returned("reset", reset, key)
     after = _returned("step", step, key, state, action)
     if _layout(after) != _layout(state):
@@ -166,6 +184,7 @@ def simulator(
         horizon,
         len(vector),
         observe and _as_pytree(observe),
+        bounds,
     )
     if exact is None or basis is None:
         return made
@@ -175,6 +194,17 @@ def simulator(
         raise ValueError("with a basis, exact must be a table: a linear MDP has a basis of its own")
     table = jax.vmap(made.basis_at)(exact_states).T[None]
     return dataclasses.replace(made, exact=dataclasses.replace(exact, basis_table=table))
+
+
+def _bounds(actions: Any) -> Float[Array, "2 m"]:
+    if len(actions) != 2:
+        raise ValueError(f"actions must be a number or (low, high), not {len(actions)} values")
+    with jax.ensure_compile_time_eval():
+        low, high = (jnp.atleast_1d(checks.finite("the actions' bounds", x)) for x in actions)
+        bounds = jnp.stack(jnp.broadcast_arrays(low, high))
+        checks.shape("actions", bounds, {"(low [m], high [m])": (2, None)})
+        checks.require("high − low", high - low, lambda x: x >= 0, "it must be 0 or more")
+    return bounds
 
 
 def _no_features(state: Any, action: Array) -> Float[Array, "0"]:

@@ -3,10 +3,11 @@
 `Spaces` holds no Gymnasium object, so a policy that carries one can be saved and called anywhere.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,9 @@ from regime_jax._core.tracing import record, static
 
 MAX_STATES = 20_000
 MAX_ACTIONS = 1_000
-# The limits where observations cannot be numbered, and so are planned on landmarks.
-MAX_OBSERVED = MAX_STEERED = 64
+# Where observations cannot be numbered: their most entries on landmarks, the most listed actions,
+# and the most entries of an observation or an action under policy search.
+MAX_OBSERVED, MAX_STEERED, MAX_SEARCHED = 64, 64, 512
 # The values that each entry of a continuous action takes, by the number of entries.
 LEVELS = {1: 5, 2: 3, 3: 3}
 
@@ -30,11 +32,12 @@ class Spaces:
     """How observations and actions are laid out, and the actions that policies choose among.
 
     Attributes:
-        choices: the entries of each action.
+        choices: the entries of each action. There are none if too many entries are continuous.
         ordered: actions are quantities, so that near ones are alike.
         lowest: if observations are few enough to be numbered, each entry's least value.
         sizes: and how many values each entry has.
         masked: the environment gives `info["action_mask"]`.
+        bounds: the lowest and the highest entries of an action, if they are all continuous.
     """
 
     observations: Layout = static()
@@ -44,21 +47,49 @@ class Spaces:
     lowest: tuple[int, ...] | None = static()
     sizes: tuple[int, ...] | None = static()
     masked: bool = static(default=False)
+    bounds: tuple[tuple[float, ...], ...] | None = static(default=None)
 
     @staticmethod
     def of(observations: Any, actions: Any) -> "Spaces":
         """Describe two Gymnasium spaces, or say why they cannot be used."""
-        lowest, highest, whole = _bounds(observations, "observations")
-        choices, ordered = _choices(actions)
-        numbering: Any = None, None
+        seen, taken = _bounds(observations, "observations"), _bounds(actions, "actions")
+        layouts, names = (
+            (_layout(observations), _layout(actions)),
+            (named(observations), named(actions)),
+        )
+        return Spaces._within(layouts, seen, taken, names)
+
+    @staticmethod
+    def of_arrays(observations: np.ndarray, actions: np.ndarray) -> "Spaces":
+        """The smallest spaces that hold the rows of two arrays."""
+
+        def layout(rows: np.ndarray) -> Layout:
+            number = rows.ndim == 1 and rows.dtype.kind != "f"
+            return "number" if number else "array", rows.shape[1:], rows.dtype.name
+
+        def bounds(rows: np.ndarray) -> Float[np.ndarray, "3 n"]:
+            flat, whole = rows.reshape(len(rows), -1), rows.dtype.kind != "f"
+            # States and actions are numbered from 0, whichever were logged.
+            lowest = np.minimum(flat.min(0), 0) if whole else flat.min(0)
+            return np.array(np.broadcast_arrays(lowest, flat.max(0), whole), float)
+
+        layouts = layout(observations), layout(actions)
+        return Spaces._within(layouts, bounds(observations), bounds(actions), ("as logged",) * 2)
+
+    @staticmethod
+    def _within(
+        layouts: tuple[Layout, Layout], seen: np.ndarray, taken: np.ndarray, names: tuple[str, ...]
+    ) -> "Spaces":
+        (lowest, highest, whole), numbering = seen, (None, None)
         if whole.all() and np.log(highest - lowest + 1).sum() <= math.log(MAX_STATES + 0.5):
-            numbering = (tuple(map(int, part)) for part in (lowest, highest - lowest + 1))
-        elif _layout(observations)[0] == "number":
+            numbering = tuple(tuple(map(int, x)) for x in (lowest, highest - lowest + 1))  # type: ignore[assignment]
+        elif layouts[0][0] == "number":
             raise ValueError(
-                f"the observations, {observations}, are above the limit of {MAX_STATES:,} states. "
+                f"the observations, {names[0]}, are above the limit of {MAX_STATES:,} states. "
                 "Wrap the environment to give the quantities that its state is made of"
             )
-        return Spaces(_layout(observations), _layout(actions), choices, ordered, *numbering)
+        bounds = None if taken[2].any() else tuple(map(tuple, taken[:2].tolist()))
+        return Spaces(*layouts, *_choices(taken, names[1]), *numbering, bounds=bounds)
 
     @property
     def observation_size(self) -> int:
@@ -81,20 +112,47 @@ class Spaces:
             state = state * size + int(entry) - lowest
         return state
 
+    def contains(self, entries: Float[np.ndarray, "*batch n"]) -> bool:
+        """Whether these are the entries of numbered observations."""
+        places = entries - self.lowest
+        return bool(np.all((places >= 0) & (places < self.sizes) & (places % 1 == 0)))
+
+    def states(self, entries: Float[np.ndarray, "*batch n"]) -> np.ndarray:
+        """`state` for many observations' entries."""
+        if self.sizes is None:
+            return entries
+        places = np.moveaxis(entries - self.lowest, -1, 0).astype(int)
+        return np.ravel_multi_index(tuple(places), self.sizes)  # type: ignore[return-value]
+
     def entries(self, states: Any) -> Float[np.ndarray, "*batch n"]:
         """The entries of the observations that `state` gave."""
         if self.sizes is None or self.lowest is None:
             return np.asarray(states)
         return np.stack(np.unravel_index(np.asarray(states), self.sizes), -1) + self.lowest
 
-    def action(self, choice: int) -> Any:
-        """A numbered action, as the environment's `step` takes it."""
-        return rebuilt(self.actions, self.choices[choice])
+    def action(self, choice: Any) -> Any:
+        """A numbered action, or one with these entries, as the environment's `step` takes it."""
+        return rebuilt(self.actions, self.action_entries(choice))
+
+    def action_entries(self, actions: Any) -> Any:
+        """The entries of some actions, which are numbered unless they are floats already."""
+        if isinstance(actions, int):
+            return self.choices[actions]
+        if self.bounds is None or np.asarray(actions).dtype.kind != "f":
+            return np.array(self.choices)[actions]
+        # Rounding to float32 may have moved an entry beyond its bound.
+        return np.minimum(np.maximum(actions, self._limits[0]), self._limits[1])
+
+    @functools.cached_property
+    def _limits(self) -> Float[np.ndarray, "2 m"]:
+        return np.array(self.bounds)
 
     def action_codes(self) -> Float[np.ndarray, "A m"]:
         """Each action as numbers from −1 to 1 if it is a quantity, and otherwise one-hot."""
         if not self.ordered:
             return np.eye(len(self.choices))
+        if not self.choices:
+            return self._limits[:0]
         centred = np.array(self.choices) - np.mean(self.choices, 0)
         return centred / np.maximum(np.abs(centred).max(0), 1e-30)
 
@@ -108,6 +166,41 @@ class Spaces:
 
     def allowed_at(self, state: Array) -> None:
         return None
+
+
+class Described:
+    """The sizes of a world that runs in Python, which follow from its `spaces`."""
+
+    linear: ClassVar[bool] = False
+    exact: ClassVar[None] = None
+    basis_size: ClassVar[int] = 0
+
+    spaces: Spaces
+
+    @property
+    def feature_names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    @property
+    def continuous(self) -> bool:
+        return self.spaces.sizes is None
+
+    @property
+    def states(self) -> int:
+        """The numbered observations, and one state in which ended episodes rest."""
+        return math.prod(self.spaces.sizes or ()) + 1
+
+    @property
+    def actions(self) -> int:
+        return len(self.spaces.choices)
+
+    @property
+    def observation_size(self) -> int:
+        return self.spaces.observation_size
+
+    @property
+    def dimension(self) -> int:
+        return len(self.feature_names)
 
 
 def numbers(layout: Layout, value: Any) -> Float[np.ndarray, "n"]:
@@ -186,21 +279,23 @@ def _bounds(space: Any, role: str) -> Float[np.ndarray, "3 n"]:
     return np.array(np.broadcast_arrays(*bounds), float).reshape(3, -1)
 
 
-def _choices(space: Any) -> tuple[tuple[tuple[float, ...], ...], bool]:
-    """Every action of a finite space, or a grid over a continuous one, and which it is."""
-    lowest, highest, whole = _bounds(space, "actions")
+def _choices(bounds: Float[np.ndarray, "3 m"], name: str) -> tuple[tuple[Any, ...], bool]:
+    """Every action of a finite space, or a grid over a small continuous one, and which it is."""
+    lowest, highest, whole = bounds
     real = int(np.sum(whole == 0))
-    advice = "Wrap the environment to give a short Discrete list of actions"
+    advice = "Wrap the environment to give a short Discrete list of actions, or one Box"
     if not np.isfinite([lowest, highest]).all():
-        raise ValueError(f"the actions, {space}, have no bounds. Give the Box finite ones")
+        raise ValueError(f"the actions, {name}, have no bounds. Give the Box finite ones")
+    if real > max(LEVELS) and not whole.any():
+        return (), True
     if real > max(LEVELS):
         raise ValueError(
-            f"the actions, {named(space)}, have {real} continuous entries, above the limit of "
-            f"{max(LEVELS)}. {advice}"
+            f"the actions, {name}, have whole entries beside {real} continuous ones, above the "
+            f"limit of {max(LEVELS)}. {advice}"
         )
     counts = np.where(whole > 0, highest - lowest + 1, LEVELS.get(real, 0))
     if np.log(counts).sum() > math.log(MAX_ACTIONS + 0.5):
-        raise ValueError(f"the actions, {named(space)}, number over {MAX_ACTIONS:,}. {advice}")
+        raise ValueError(f"the actions, {name}, number over {MAX_ACTIONS:,}. {advice}")
     values = map(np.linspace, lowest, highest, counts.astype(int))
     return tuple(itertools.product(*(np.unique(each).tolist() for each in values))), real > 0
 

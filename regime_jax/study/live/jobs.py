@@ -60,7 +60,9 @@ def report(folder: str) -> dict[str, Any]:
     return plain | {
         "agreement": dataclasses.asdict(found.agreement),
         "notes": found.notes,
-        "weights": [] if "summary" in study.source else sorted(weights, key=lambda x: -x["theta"]),
+        "weights": []
+        if found.neural or "summary" in study.source
+        else sorted(weights, key=lambda x: -x["theta"]),
         "picture": found.picture and data_url("image/png", Path(found.picture).read_bytes()),
         "episode": episode,
         "media": media,
