@@ -71,9 +71,9 @@ def curves(weights: jax.Array) -> jax.Array:
     return jax.lax.map(one, jax.random.split(jax.random.key(99), SEEDS))
 
 
-def labels_to_reach(gaps: np.ndarray, target: float) -> float:
+def labels_to_reach(gaps: np.ndarray, target: float, budgets=BUDGETS) -> float:
     curve = np.minimum.accumulate(gaps.mean(0))
-    return np.exp(np.interp(-np.log(target), -np.log(curve), np.log(BUDGETS), np.nan, np.nan))
+    return np.exp(np.interp(-np.log(target), -np.log(curve), np.log(budgets), np.nan, np.nan))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from regime_jax.mdp.finite import checked_model
 from regime_jax.mdp.policies import checked_policy
 
 # A pair's outcomes are taken to include this many that were never seen, and that are the worst.
-PESSIMISM = 0.5
+PESSIMISM = 0.25
 
 
 @record

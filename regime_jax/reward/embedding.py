@@ -17,6 +17,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from regime_jax._core import checks
 from regime_jax._core.tracing import in_chunks, kernel, public, record, static, unsaved
 from regime_jax.interfaces import Policy, Trajectory, Visited
+from regime_jax.mdp.finite import MDP
+from regime_jax.mdp.rollouts import Path, episodes_along
 
 # This many steps pass through the network at a time.
 CHUNK = 512
@@ -190,8 +192,13 @@ class Embedded:
         return jnp.ones(self.dimension)
 
     def describe(self, world: Any, episodes: Trajectory) -> Trajectory:
-        inputs = inputs_of(self.model, self.model.describe(world, episodes).features)
-        features = self.network.features(inputs) * episodes.active[..., None]
+        if isinstance(world, MDP):
+            # The table has every step's features already.
+            path = Path(episodes.states, episodes.actions, None)
+            features = episodes_along(self.model, path).features
+        else:
+            inputs = inputs_of(self.model, self.model.describe(world, episodes).features)
+            features = self.network.features(inputs) * episodes.active[..., None]
         return dataclasses.replace(episodes, features=features, remainder=None)
 
     def visited(self) -> Visited:

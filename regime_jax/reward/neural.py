@@ -26,7 +26,7 @@ SAMPLED = 256
 BATCH_STEPS, LEAST_BATCH = 4096, 4
 LEARNING_RATE = 0.05
 # The spread of a step's reward under the prior, before `episode_factor`.
-PRIOR_SPREAD = 1.0
+PRIOR_SPREAD = 2.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class NeuralReward:
     apply: Callable[[Any, Float[Array, "n"]], Any] | None = None
     hidden: tuple[int, ...] = (32, 32)
     optimizer: optax.GradientTransformation | None = None
-    steps: int = 200
+    steps: int = 100
     features: int = 64
     ensemble: int | None = None
 
