@@ -207,11 +207,13 @@ def _print_report(summary: dict[str, Any]) -> None:
         )
     elif summary["model_suspect"] and "coverage" in summary:
         print(
-            "\nDo not rely on the policy: the logs cover too little of it, or have too many dimensions."
+            "\nDo not rely on the policy: the logs cover too little of it, or have too many "
+            "dimensions."
         )
     elif summary["model_suspect"] and summary["planner"] == "search":
         print(
-            "\nThe search found no policy that clearly beats random actions under the learned reward."
+            "\nThe search found no policy that clearly beats random actions under the learned "
+            "reward."
         )
     elif summary["model_suspect"]:
         print(

@@ -10,7 +10,8 @@ from regime_jax.design.pair_search import greedy_pairs
 from regime_jax.design.pool import stakes_of, target_gain
 from regime_jax.interfaces import Knowledge, OptimalFor, Pool
 
-PLAUSIBLE = 64
+# The stakes come from this many plausible policies, or twice as many if the weights are not few.
+PLAUSIBLE, FEW_WEIGHTS = 64, 16
 RUNS = 8
 # A round runs this many episodes for each pair that it picks, within these limits.
 EPISODES_PER_PAIR = 8
@@ -21,7 +22,8 @@ MOST_EPISODES = 8192
 def policy_stakes(key: PRNGKeyArray, knowledge: Knowledge) -> Float[Array, "D R"]:
     """The stakes of choosing among the optimal policies of posterior samples."""
     model, posterior = knowledge.model, knowledge.posterior
-    rewards = posterior.sample(key, model.batch if model.costly else PLAUSIBLE)
+    count = PLAUSIBLE * (1 + (posterior.theta.size > FEW_WEIGHTS))
+    rewards = posterior.sample(key, model.batch if model.costly else count)
     return stakes_of(model.optimal_features(rewards), posterior)
 
 

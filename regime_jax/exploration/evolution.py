@@ -17,6 +17,7 @@ from regime_jax._core.centring import nearest_zero
 from regime_jax._core.linalg import safe_divide, safe_norm
 from regime_jax._core.progress import report
 from regime_jax._core.tracing import concatenated, kernel, merged, numbered_keys, repeat, take
+from regime_jax.exploration.budgets import KEPT_EXPLORED
 from regime_jax.exploration.search import Moments, Optimiser, Search, Spent, run_each
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.controllers import Controller
@@ -24,12 +25,16 @@ from regime_jax.mdp.generic import observed
 
 # A generation tries this many directions for each leader, and follows the best share of them.
 PYTHON_DIRECTIONS, TRACED_DIRECTIONS, FOLLOWED = 8, 16, 0.5
-# The noise on each weight falls from the first to the second within a search.
-NOISE = (0.2, 0.1)
+# It follows them all where the variance between their starts is above this share of the squared
+# differences between their sides: the best would only be those that started well.
+LUCK = 0.3
+# For each leader, the noise on a weight at the start and at the end of a search. Tasks differ
+# widely in what suits them. The last leader starts afresh each time, to find other optima.
+NOISE = ((0.2, 0.1), (1.0, 0.3), (0.1, 0.005), (1.0, 0.05), (0.3, 0.01))
 # A step's length, as a share of the noise.
 STEP = 0.6
-# The episodes that decide whether a leader goes on, or gives way to the archive's best.
-DUELS = 4
+# A leader gives way to a rival that leads it over this many episodes, by so many standard errors.
+DUELS, SURE = 4, 2
 # The leaders are kept at this many stages of a search, since a later one may be worse.
 STAGES = 4
 # In a Python environment, episodes may be halved up to three times, but not below this many steps,
@@ -66,7 +71,7 @@ def improve(
     optimiser: Optimiser | None,
 ) -> Progress:
     """Tune each leader for its reward, in about this many steps."""
-    for_duels, for_search = jax.random.split(key)
+    for_duels, for_start, for_search = jax.random.split(key, 3)
     if not world.traced:
         # These episodes are shown to no one.
         length = _length(np.asarray(_latest_rewards(objective), float))
@@ -74,7 +79,7 @@ def improve(
     count = len(objective.thetas)
     rivals = concatenated(search.leaders, objective.model.plans(objective.thetas))
     episodes = run_alike(for_duels, world, rivals, DUELS)
-    leaders, stages = _winners(rivals, objective.returns(world, episodes), search.moments)
+    leaders, stages = _starts(for_start, search, rivals, objective.returns(world, episodes))
     start = Progress(leaders, search.moments, stages, Spent().on(episodes))
     if optimiser is not None:
         return _delegated(for_search, world, start, objective, int(steps), optimiser)
@@ -107,7 +112,7 @@ def run_alike(key: PRNGKeyArray, world: Any, policies: Controller, runs: int) ->
 def variants(key: PRNGKeyArray, leaders: Controller, count: int) -> Controller:
     """The leaders, and then copies of them with noise, for questions to be about."""
     copies = take(leaders, np.arange(count) % len(leaders.weights))
-    sizes = NOISE[0] * (np.arange(count) >= len(leaders.weights))[:, None]
+    sizes = NOISE[0][0] * (np.arange(count) >= len(leaders.weights))[:, None]
     noise = sizes * jax.random.normal(key, copies.weights.shape)
     return dataclasses.replace(copies, weights=copies.weights + noise)
 
@@ -142,15 +147,21 @@ def _length(rewards: Float[np.ndarray, "K H"]) -> int:
 
 
 @kernel()
-def _winners(
-    rivals: Controller, returns: Float[Array, "K L"], moments: Moments
+def _starts(
+    key: PRNGKeyArray, search: Search, rivals: Controller, returns: Float[Array, "K L"]
 ) -> tuple[Controller, Controller]:
-    """For each reward its leader, or its rival if that did better, and those at every stage."""
+    """For each reward its leader, or a rival that did better, and copies for every stage."""
     count = returns.shape[1]
-    means = jnp.diagonal(returns.reshape(DUELS, 2, count, count).mean(0), 0, 1, 2)
-    beaten = (means[1] > means[0]) & ~rivals.random[count:]
-    leaders = take(rivals, jnp.arange(count) + count * beaten)
-    leaders = leaders.restandardised(moments.mean, moments.spread)
+    returns = returns.reshape(DUELS, 2 * count, count)
+    leads = returns - jnp.diagonal(returns, 0, 1, 2)[:, None]
+    sure = jnp.nan_to_num(leads.mean(0) - SURE * leads.std(0, ddof=1) / DUELS**0.5, nan=-jnp.inf)
+    sure = jnp.where(rivals.random[:, None], -jnp.inf, sure)
+    leaders = take(rivals, jnp.where(sure.max(0) > 0, sure.argmax(0), jnp.arange(count)))
+    if count == len(NOISE):
+        fresh: Any = take(search.policies, jax.random.randint(key, (1,), 0, KEPT_EXPLORED))
+        fresh = dataclasses.replace(fresh, random=jnp.zeros(1, bool))
+        leaders = concatenated(take(leaders, slice(-1)), fresh)
+    leaders = leaders.restandardised(search.moments.mean, search.moments.spread)
     return leaders, take(take(leaders, None), np.zeros(STAGES + 1, int))
 
 
@@ -160,7 +171,9 @@ def _tried(
 ) -> tuple[Key[Array, "1 K"], Float[Array, "N L P"], Controller]:
     """A generation's keys, its noise, and its policies. The sides of a direction share a key."""
     for_noise, for_episodes = jax.random.split(jax.random.fold_in(key, now.spent.episodes))
-    weights, size = now.leaders.weights, NOISE[0] * (NOISE[1] / NOISE[0]) ** share
+    weights = now.leaders.weights
+    first, last = jnp.array(NOISE[: len(weights)]).T[..., None]
+    size = first * (last / first) ** share
     noise = size * jax.random.normal(for_noise, (directions, *weights.shape))
     copies = take(now.leaders, np.arange(2 * directions * len(weights)) % len(weights))
     tried = (weights + jnp.stack([noise, -noise])).reshape(copies.weights.shape)
@@ -180,7 +193,8 @@ def _stepped(
     sides = jnp.diagonal(returns.reshape(2, directions, count, count), 0, 2, 3)
     # An episode that diverged gives no direction.
     gains, best = jnp.nan_to_num(sides[0] - sides[1], posinf=0, neginf=0), sides.max(0)
-    gains *= ~(best < jnp.quantile(best, 1 - FOLLOWED, 0))
+    lucky = sides.mean(0).var(0) > LUCK * jnp.mean(gains**2, 0)
+    gains *= lucky | ~(best < jnp.quantile(best, 1 - FOLLOWED, 0))
     step = STEP * jnp.einsum("nl,nlp->lp", safe_divide(gains, safe_norm(gains.T)), noise)
     moments = now.moments.after(seen)
     leaders = dataclasses.replace(now.leaders, weights=now.leaders.weights + step)

@@ -121,8 +121,8 @@ def _check_episodes(states: Any, actions: Any) -> None:
             checks.episode_length(number, lengths[1], lengths[0])
         if lengths[0] != len(actions[0]):
             raise ValueError(
-                f"episode {number} has {lengths[0]:,} steps, but episode 0 has {len(actions[0]):,}. "
-                "Pad episodes to one length, or use envs.from_logs"
+                f"episode {number} has {lengths[0]:,} steps, but episode 0 has "
+                f"{len(actions[0]):,}. Pad episodes to one length, or use envs.from_logs"
             )
 
 

@@ -22,11 +22,11 @@ from regime_jax.planning.archive import Archive
 
 ARCHIVE = 128
 # By default a run takes about this many steps, within these numbers of whole episodes.
-PYTHON_BUDGET, TRACED_BUDGET = (1_000_000, 256, 8_000), (8_000_000, 1_024, 32_768)
+PYTHON_BUDGET, TRACED_BUDGET = (1_000_000, 256, 8_000), (24_000_000, 1_024, 65_536)
 # By default there are this many hidden units, if that leaves so many episodes for each weight.
 HIDDEN, EPISODES_PER_WEIGHT = 16, 20
 # Policies are searched side by side, each for a reward of its own, if each gets so many episodes.
-MAX_LEADERS, EPISODES_PER_LEADER = 4, 4_096
+MAX_LEADERS, EPISODES_PER_LEADER = 5, 4_096
 # Exploring policies have random weights, whose size lies between these.
 GAINS = (0.1, 1.5)
 
@@ -43,7 +43,7 @@ class PolicySearch:
             `returns` runs one real episode for each row of weights, and gives its return under
             the learned reward. By default an evolution strategy.
         steps: those of the whole run, with exploration and questions. By default at most a million
-            in a Python environment, and eight million in a simulator.
+            in a Python environment, and 24 million in a simulator.
         hidden: the policy's hidden units. By default 16, or none if the steps are few.
     """
 
@@ -136,8 +136,8 @@ class Search:
         if not world.dimension:
             codes = action_codes(world), world.horizon, world.bounds
             generic = GenericFeatures.draw(jax.random.key(0), moments.mean, moments.spread, *codes)
-        rows = np.arange(ARCHIVE) * len(numbers) // ARCHIVE
-        # A leader begins with little linear weight, and with hidden units that already differ.
+        # In a mixed order, since only the first rows stay.
+        rows = np.random.default_rng(0).permutation(ARCHIVE) * len(numbers) // ARCHIVE
         leaders = _first_leaders(keys[1], self.leaders, moments)
         return Search(leaders, moments, *take((policies, seen), rows), generic), episodes
 
@@ -190,10 +190,10 @@ def _random_policies(
 
 @kernel()
 def _first_leaders(key: PRNGKeyArray, blank: Controller, moments: Moments) -> Controller:
+    """Policies whose outputs are 0, and whose hidden units already differ."""
     drawn = _random_policies(key, take(blank, 0), moments, len(blank.weights))
-    slopes, biases, second = dataclasses.replace(
-        drawn, weights=jax.random.normal(key, drawn.weights.shape)
-    ).layers()
+    unit = dataclasses.replace(drawn, weights=jax.random.normal(key, drawn.weights.shape))
+    slopes, biases, second = unit.layers()
     hidden = jnp.arange(slopes.shape[-1]) >= blank.outputs
     parts = [jax.lax.collapse(x, 1) for x in (slopes * hidden, biases * hidden, 0 * second)]
     return dataclasses.replace(drawn, weights=jnp.concatenate(parts, 1))

@@ -197,7 +197,10 @@ def _advised(
     if absence is not None:
         advice = f"Do not rely on these values: they are the model's own, because {absence}."
     elif logged and short:
-        advice = "Do not rely on the policy: the logs cover too little of it, or have too many dimensions."
+        advice = (
+            "Do not rely on the policy: the logs cover too little of it, or have too many "
+            "dimensions."
+        )
     elif outcome.search_gain is not None and (short or searching > max(enough, 0)):
         advice = "Go on: the search for a policy is not finished, and each round takes it further."
     elif hidden > max(enough, 0):

@@ -100,8 +100,8 @@ def new(
         names, source = PoolSource.start(pool, columns)
     elif env is None or pool is not None or columns:
         raise ValueError(
-            "give either --env (with --features, --horizon, --episodes, --planner and --reward if needed), "
-            "or --pool (with --columns if needed)"
+            "give either --env (with --features, --horizon, --episodes, --planner and --reward "
+            "if needed), or --pool (with --columns if needed)"
         )
     elif logs is not None:
         names, source = LogSource.begin(logs, code, frames)

@@ -34,7 +34,7 @@ ENV, METHOD = Setting("env", "name"), Setting("config", "method")
 
 
 def is_object(value: Any) -> bool:
-    """Whether it is one of the user's own tasks, methods, planners, rewards, explorers or teachers."""
+    """Whether it is the user's own task, method, planner, reward, explorer or teacher."""
     return callable(value) or isinstance(
         value, Task | Method | PolicySearch | NeuralReward | Planner
     )
