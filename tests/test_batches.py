@@ -21,6 +21,7 @@ from regime_jax._core.linalg import low_rank_update
 from regime_jax._core.padding import room_for
 from regime_jax.design import pair_search
 from regime_jax.design.pool import target_gain
+from regime_jax.mdp import rollouts
 from regime_jax.mdp.sampling import draw
 from regime_jax.reward import prior
 from tests import examples, transcription
@@ -201,3 +202,17 @@ def test_fits_that_are_kept_do_not_all_hold_their_data():
     last = weakref.ref(fits.pop())
     gc.collect()
     assert last() is None
+
+
+@pytest.mark.parametrize("rewards", [3, 70])
+def test_large_plans_are_shared_and_give_the_episodes_of_separate_ones(rewards, monkeypatch):
+    monkeypatch.setattr(rollouts, "HELD", 0)
+    monkeypatch.setattr(rj.MDP, "batch", 8)
+    key, random = jax.random.key(2), np.random.default_rng(0)
+    mdp = rj.envs.garnet(key).mdp
+    policies = rj.OptimalFor(
+        np.float32(random.normal(size=(rewards, 8)))[random.integers(rewards, size=300)]
+    )
+    shared = jax.jit(rollouts.run_distinct)(key, mdp, mdp, policies)
+    separate = jax.jit(rollouts.run_policies)(key[None], mdp, mdp, policies)
+    assert jax.tree.all(jax.tree.map(np.array_equal, shared, separate))

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import regime_jax as rj
-from regime_jax.reward import neural
+from regime_jax._core.distinct import distinct_rows
 from tests.simulators import RewardedCart
 from tests.studies import read_rows, type_answers
 
@@ -101,7 +101,9 @@ def test_the_stopping_rule_and_pick_pairs_work_on_a_network(own):
     left = [rj.remaining_value(KEY, x.model, learner.posterior(x)) for x in (early, late)]
     assert 0 <= left[1].expected < left[0].expected / 3
     pool = late.model.describe(MDP, queries.first).totals()
-    assert pool == pytest.approx(late.network.features(queries.first.features).sum(1), abs=1e-4)
+    assert pool == pytest.approx(
+        np.sum(np.array(late.network.features(queries.first.features)), 1), abs=1e-4
+    )
     picks = rj.pick_pairs(KEY, pool, pairs=4, posterior=learner.posterior(late))
     assert np.all(picks[:, 0] != picks[:, 1])
 
@@ -154,7 +156,7 @@ def test_a_study_trains_a_network_on_observations_and_actions(tmp_path):
 @given(st.lists(st.integers(0, 5), min_size=12, max_size=12))
 def test_distinct_rows_give_every_row_back(picks):
     rows = jnp.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1], [1, 1.0]])[np.array(picks)]
-    table, places = neural._distinct(rows, 6)
+    table, places = distinct_rows(rows, 6)
     assert np.array_equal(table[places], rows)
 
 

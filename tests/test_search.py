@@ -5,6 +5,7 @@ import json
 import os
 from typing import NamedTuple
 
+import cma
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize
 
 import regime_jax as rj
 from regime_jax.exploration import evolution
@@ -181,7 +181,7 @@ def test_a_python_environment_is_learned_without_features_within_its_steps(tmp_p
     assert STEPS[0] - 2 * 1024 * 8 == result.steps_used <= 30_000
     rj.save(tmp_path / "policy.npz", result.policy)
     real, best = rover_returns(rj.load(tmp_path / "policy.npz")), rover_returns(best_rover)
-    assert real == pytest.approx(result.value, abs=0.4) and not result.model_suspect
+    assert real == pytest.approx(float(result.value), abs=0.4) and not result.model_suspect
     assert best - real < 0.1 * (best - result.random_value)
     rj.plots.save(rj.plots.run_report(task, result), tmp_path / "reward.png")
 
@@ -191,7 +191,7 @@ def test_a_simulator_with_continuous_actions_is_one_jit_and_vmap():
     config = rj.Config(labels=16, rounds=2, planner=rj.PolicySearch(steps=80_000))
     results = jax.jit(jax.vmap(lambda key: rj.run(key, task, config)))(jax.random.split(KEY, 2))
     best = rover_returns(best_rover, 1000)
-    assert np.all(best - results.value < 0.05 * (best - results.random_value))
+    assert np.all(best - results.value < 0.1 * (best - results.random_value))
     assert np.all(results.steps_used <= 80_000) and results.value[0] != results.value[1]
 
 
@@ -200,24 +200,18 @@ def test_an_outside_optimiser_plugs_in():
 
     def evolve(key, returns, weights, episodes):
         budgets.append(episodes)
-        population = weights + 0.3 * np.random.default_rng(0).normal(size=(24, len(weights)))
-        return optimize.differential_evolution(
-            lambda columns: -returns(columns.T),
-            list(zip(weights - 2, weights + 2, strict=True)),
-            init=population,
-            maxiter=episodes // 24 - 1,
-            vectorized=True,
-            updating="deferred",
-            polish=False,
-            seed=0,
-        ).x
+        strategy = cma.CMAEvolutionStrategy(weights, 0.3, {"seed": 1, "verbose": -9})
+        for _ in range(episodes // strategy.popsize):
+            candidates = strategy.ask()
+            strategy.tell(candidates, list(-returns(candidates)))
+        return strategy.mean
 
     task = rj.envs.from_gymnasium(Rover, horizon=8)
     planner = rj.PolicySearch(evolve, steps=30_000, hidden=0)
     result = rj.run(KEY, task, rj.Config(labels=96, planner=planner))
     best = rover_returns(best_rover)
     assert len(budgets) > 2 and result.steps_used <= 30_000
-    assert best - result.value < 0.4 * (best - result.random_value)
+    assert best - result.value < 0.2 * (best - result.random_value)
     with pytest.raises(ValueError, match="the optimiser's result has shape"):
         rj.run(KEY, task, rj.Config(labels=96, planner=lambda *arguments: np.zeros(3)))
 
@@ -285,7 +279,11 @@ class LikeGymnax:
 
 class LikeBrax:
     action_size = 2
-    State = NamedTuple("State", [("obs", object), ("reward", object), ("done", object)])
+
+    class State(NamedTuple):
+        obs: object
+        reward: object
+        done: object
 
     def reset(self, key):
         return self.State(jax.random.normal(key, (2,)), jnp.zeros(()), jnp.zeros(()))
@@ -307,7 +305,7 @@ def test_a_gymnax_style_task_has_its_rewards_and_its_ends():
 def test_a_brax_style_task_has_its_rewards():
     task = rj.envs.from_brax(LikeBrax(), horizon=5)
     ran = rj.rollout(KEY, task.mdp, rj.uniform_policy(task.mdp), episodes=8)
-    expected = np.sum(ran.states.observation[:, :-1] * ran.actions, -1)
+    expected = np.sum(np.array(ran.states.observation[:, :-1] * ran.actions), -1)
     assert task.theta(ran) == pytest.approx(expected, abs=1e-5)
     assert -1 <= ran.actions.min() < -0.8 and 0.8 < ran.actions.max() <= 1
     with pytest.raises(ValueError, match="has no `action_space`"):

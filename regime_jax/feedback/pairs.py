@@ -37,7 +37,7 @@ from regime_jax.interfaces import (
     World,
 )
 from regime_jax.mdp.finite import acting_in
-from regime_jax.mdp.rollouts import checked_world, run_policies, run_repeated, stage
+from regime_jax.mdp.rollouts import checked_world, run_distinct, run_policies, run_repeated, stage
 from regime_jax.reward import Fit, fit_reward
 
 Policies = Policy | OptimalFor
@@ -177,7 +177,7 @@ def play(
         return run_policies(keys, world, acting_in(world, model), policies)
 
     if isinstance(choice, Design):
-        return unpaired(choice), run(key[None], unpaired(choice))
+        return unpaired(choice), run_distinct(key, world, acting_in(world, model), unpaired(choice))
     if isinstance(choice, Matches):
         places = choice.pairs.ravel()
         episodes = run_repeated(key, world, acting_in(world, model), choice.policies, places)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import chex
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from regime_jax._core import checks
+from regime_jax._core.distinct import distinct_rows
 from regime_jax._core.tracing import (
     Arguments,
     T,
@@ -25,14 +26,17 @@ from regime_jax._core.tracing import (
     transposed,
 )
 from regime_jax.interfaces import Model, OptimalFor, Policy, Trajectory, World
+from regime_jax.mdp.passes import table_size
 from regime_jax.mdp.policies import TabularPolicy, checked_policy
 from regime_jax.mdp.sampling import bisect, cumulative, draw
 
 if TYPE_CHECKING:
     from regime_jax.mdp.finite import MDP
 
-# The plans of this many batches may be held at once.
-HELD_BATCHES = 16
+# Plans of up to this many numbers in all are held at once.
+HELD = 2**22
+# Otherwise each batch of plans runs up to this many episodes for each of its plans.
+WINDOW = 16
 
 
 class Noise(NamedTuple):
@@ -215,13 +219,49 @@ def run_repeated(
     policies: Policy | OptimalFor,
     places: Int[Array, "M"],
 ) -> Trajectory:
-    """`run_policies` on `policies[places]`. If their tables fit in memory, each is planned once."""
-    tabular = world.traced and not world.continuous and isinstance(policies, OptimalFor)
-    if not tabular or leading(policies) > min(len(places), HELD_BATCHES * model.batch):
+    """`run_policies` on `policies[places]`. On a table, each policy is planned about once."""
+    if not is_tabular(world, policies):
         return run_policies(key[None], world, model, take(policies, places))
-    checks.storage(f"{len(places):,} rollouts", len(places), world.horizon, model.dimension + 4)
-    plans: Any = in_chunks(model.plans, policies.theta, model.batch)  # type: ignore[union-attr]
-    roll = world.roller()
-    return jax.vmap(lambda key, place: roll(world.noise(key), Member(plans.probabilities, place)))(
-        numbered_keys(key, len(places)), places
-    )
+    count, mdp, thetas = len(places), cast("MDP", world), cast(OptimalFor, policies).theta
+    checks.storage(f"{count:,} rollouts", count, world.horizon, model.dimension + 4)
+    roll, keys = path_roller(jax.lax.stop_gradient(mdp)), numbered_keys(key, count)
+    model, thetas = jax.lax.stop_gradient((model, thetas))
+
+    def paths(thetas: Array, keys: Array, places: Array) -> Path:
+        tables = cast(Any, in_chunks(model.plans, thetas, model.batch)).probabilities
+        return jax.vmap(lambda key, place: roll(mdp.noise(key), Member(tables, place)))(
+            keys, places
+        )
+
+    if len(thetas) * table_size(mdp) <= HELD:
+        return episodes_along(mdp, paths(thetas, keys, places))
+    order, size = jnp.argsort(places), model.batch
+
+    def run_window(state: tuple[Array, Path]) -> tuple[Array, Path]:
+        """Run the next episodes in the order of their policies, as far as one batch of plans goes."""
+        done, found = state
+        rows = order.at[done + jnp.arange(min(WINDOW * size, count))].get(mode="clip")
+        used, ranks = jnp.unique(places[rows], return_inverse=True, size=len(rows))
+        new, ran = paths(thetas[used[:size]], keys[rows], ranks), ranks < size
+        rows = jnp.where(ran, rows, count)
+        found = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), found, new)
+        return done + ran.sum(), found
+
+    shapes = jax.eval_shape(paths, thetas[:1], keys, places)
+    start = jnp.zeros((), int), jax.tree.map(jnp.zeros_like, shapes)
+    return episodes_along(mdp, jax.lax.while_loop(lambda x: x[0] < count, run_window, start)[1])
+
+
+def run_distinct(
+    key: PRNGKeyArray, world: World, model: Model, policies: Policy | OptimalFor
+) -> Trajectory:
+    """One episode of each policy. Where plans are large, a reward that recurs is planned once."""
+    if not is_tabular(world, policies) or model.batch > WINDOW:
+        return run_policies(key[None], world, model, policies)
+    thetas = jax.lax.stop_gradient(cast(OptimalFor, policies).theta)
+    rewards, places = distinct_rows(thetas.reshape(len(thetas), -1), len(thetas))
+    return run_repeated(key, world, model, OptimalFor(rewards.reshape(thetas.shape)), places)
+
+
+def is_tabular(world: World, policies: Policy | OptimalFor) -> bool:
+    return hasattr(world, "feature_table") and isinstance(policies, OptimalFor)

@@ -204,7 +204,7 @@ class Config:
             reward=self._network(world, planner) if neural else "linear",
             method=method,
             planner=planner,
-            episodes=0 if self.known_dynamics else episodes,
+            episodes=(0 if self.known_dynamics else episodes) if world.live else None,
             per_step=bool(self.per_step) and rewarded,
             policy_class=self.policy_class or (None if second else "all"),
         )

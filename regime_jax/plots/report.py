@@ -72,7 +72,7 @@ def run_report(task: Task, result: Result) -> Figure:
 def _network_report(task: Task, result: Result) -> Figure:
     """True against learned rewards, on the steps of the policy and of random actions."""
     assert result.network is not None
-    policies, (figure, (panel,)) = (result.policy, uniform_policy(task.mdp)), panels(1)
+    policies, (figure, (panel,)) = (result.policy, uniform_policy(task.mdp)), panels(1, columns=1)
     ran = [rollout(jax.random.key(0), task.mdp, each, episodes=REPORTED) for each in policies]
     true = np.concatenate([np.asarray(step_rewards(task.theta, x))[x.active] for x in ran])
     learned = np.concatenate([np.asarray(result.network(x.features))[x.active] for x in ran])

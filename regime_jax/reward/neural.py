@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from regime_jax._core import checks
+from regime_jax._core.distinct import distinct_rows
 from regime_jax._core.factor import eigen
 from regime_jax._core.linalg import safe_divide, safe_sqrt
 from regime_jax._core.tracing import kernel, numbered_keys, record
@@ -37,8 +38,8 @@ class NeuralReward:
         init: `(key, inputs) -> parameters`, any pytree, given one step's inputs `[n]`.
         apply: `(parameters, inputs) -> reward` of one step. With neither, a small MLP.
         hidden: the sizes of that MLP's hidden layers.
-        optimizer: any optax optimizer. It sees each array of parameters in units of its first
-            size. By default Adam.
+        optimizer: any optax optimizer. It sees each array of parameters in units of its
+            prior's width. By default Adam.
         steps: those of the optimizer, each time that the answers are fitted.
         features: how many directions of the parameters the posterior covers.
         ensemble: above 1, that many networks stand for the posterior, and their mean is the reward.
@@ -105,13 +106,12 @@ def untrained(key: PRNGKeyArray, model: Any, settings: NeuralReward) -> Network:
         leaves = [leaf.astype(float) for leaf in trained(jax.tree.leaves(blank.drawn(key)))]
         count = sum(leaf.size for leaf in leaves)
         checks.count("the number of float parameters from init", count, most=MAX_PARAMETERS)
-        squares = [jnp.full(leaf.shape, jnp.mean(leaf**2)) for leaf in leaves]
+        squares = [jnp.full(leaf.shape, _prior_variance(leaf)) for leaf in leaves]
         return ravel_pytree(leaves)[0], ravel_pytree(squares)[0]
 
     members = settings.ensemble or 1
     start, squares = jax.vmap(draw)(numbered_keys(key, members))
-    # An array that starts at 0, as biases do, says nothing of its size.
-    scale = jnp.sqrt(jnp.where(squares.any(0), squares.mean(0), 1))
+    scale = jnp.sqrt(squares.mean(0))
     size = members if members > 1 else min(settings.features, len(scale))
     basis = jnp.eye(members if members > 1 else len(scale), size)
     network = dataclasses.replace(blank, start=start, scale=scale, shifts=0 * start, basis=basis)
@@ -138,7 +138,7 @@ def retrained(
     labels, total = jnp.nan_to_num(labels), jnp.maximum(counts.sum(), 1)
     batch, table = max(BATCH_STEPS // (2 * horizon), LEAST_BATCH), None
     if distinct is not None and distinct <= min(BATCH_STEPS, sides.active.size):
-        table, places = _distinct(sides.inputs.reshape(-1, size), distinct)
+        table, places = distinct_rows(sides.inputs.reshape(-1, size), distinct)
 
     def loss(shifts: Array, start: Array, key: PRNGKeyArray) -> Array:
         rows: Any = slice(None)
@@ -188,6 +188,15 @@ def ensemble_belief(members: int) -> Posterior:
     return Posterior(ones / members, factor, 0 * ones, jnp.ones(()), jnp.ones((), bool))
 
 
+def _prior_variance(first: Array) -> Float[Array, ""]:
+    """An array's first mean square, but no less than one over its inputs, as layers usually have.
+
+    One that starts at 0, as biases do, gets 1.
+    """
+    inputs = min((size for size in first.shape if size > 1), default=1)
+    return jnp.where(first.any(), jnp.maximum(jnp.mean(first**2), 1 / inputs), 1)
+
+
 def _differences(features: Float[Array, "N 2 H k"], active: Array) -> Float[Array, "N k"]:
     steps = jnp.where(active[..., None], features, 0)
     return jnp.sum(steps[:, 1] - steps[:, 0], 1)
@@ -220,13 +229,3 @@ def _with_basis(network: Network, inputs: Float[Array, "M n"], horizon: int) -> 
     missing = network.dimension - basis.shape[1]
     basis = jnp.pad(basis / jnp.where(spread > 0, spread, 1), [(0, 0), (0, missing)])
     return dataclasses.replace(network, basis=basis)
-
-
-def _distinct(rows: Float[Array, "U n"], most: int) -> tuple[Array, Int[Array, "U"]]:
-    """The different rows, and the place of each row among them, by a 64-bit hash."""
-    bits = jax.lax.bitcast_convert_type(rows.astype(jnp.float32), jnp.uint32)
-    odd = np.random.default_rng(0).integers(2**32, size=(2, 2, rows.shape[1]), dtype=np.uint32) | 1
-    mixed = (bits[:, None] ^ bits[:, None] >> 16) * odd[0]
-    hashes = jnp.sum((mixed ^ mixed >> 15) * odd[1], -1, dtype=jnp.uint32)
-    _, firsts, places = jnp.unique(hashes, True, True, axis=0, size=most)
-    return rows[firsts], places.ravel()
