@@ -65,6 +65,16 @@ def test_a_pessimistic_plan_is_that_of_a_float64_transcription(seed):
             assert np.sum(table * scores, 1) == pytest.approx(values, abs=1e-4)
 
 
+def test_a_plan_from_near_expert_logs_of_a_simulator_with_a_basis_stays_near_them():
+    task = rj.envs.puddle_world(KEY, tiles=6)
+    expert = rj.plan(rj.explore(KEY, task.mdp, episodes=300).model, task.theta)
+    logs = rj.rollout(KEY, task.mdp, expert, episodes=200)
+    policy = rj.plan(rj.model_from_trajectories(task.mdp, logs.states, logs.actions), task.theta)
+    real = rj.rollout(KEY, task.mdp, policy, episodes=2000).totals().mean(0) @ task.theta
+    assert rj.value(task.mdp, task.theta, policy) == pytest.approx(float(real), abs=0.1)
+    assert rj.gap(task.mdp, task.theta, policy) < rj.gap(task.mdp, task.theta, expert) + 0.03
+
+
 def record(env, episodes, horizon, act=None):
     """Logs as a user would keep them. Observations of a dict are flattened."""
     logs = {"observations": [], "actions": [], "rewards": [], "terminated": []}

@@ -106,10 +106,8 @@ def run(
     with progress():
         result = _run_in_stages(for_run, task, config)
     summary = {"env": env, "method": config.method, "seed": seed} | _summary(task, result)
-    summary["planner"] = (
-        config.planner if isinstance(config.planner, str) else type(config.planner).__name__
-    )
-    summary["planner"] = summary["planner"].replace("PolicySearch", "search")
+    names = {str: config.planner, rj.PolicySearch: "search"}
+    summary["planner"] = names.get(type(config.planner), planner)
     if json:
         print_json(summary)
     else:

@@ -110,7 +110,8 @@ def _task(
 
     def first(key: PRNGKeyArray) -> Wrapped:
         for_reset, for_step = jax.random.split(key)
-        return wrapped(for_step, *reset(for_reset), False)
+        observation, state = reset(for_reset)
+        return wrapped(for_step, observation, state, False)
 
     def taken(now: Wrapped, action: Array) -> tuple[Any, ...]:
         _, _, key, leaves = now

@@ -40,7 +40,7 @@ def _driver(key: PRNGKeyArray) -> Task:
     theta = jax.random.normal(for_theta, (len(NAMES),))
     theta /= jnp.linalg.norm(theta)
     road = simulator(
-        _reset, _step, _features, actions=([-1, -1], [1, 1]), horizon=CONTROLS, observe=_own_car
+        _reset, _step, _features, actions=(-1, np.ones(2)), horizon=CONTROLS, observe=_own_car
     )
     return Task(road, theta, NAMES, optimal_value=_best_return(for_starts, theta))
 

@@ -93,12 +93,12 @@ def from_minari(
     if not hasattr(dataset, "iterate_episodes"):
         raise ValueError(f"dataset must be Minari's, or its id, not {type(dataset).__name__}")
     episodes = list(dataset.iterate_episodes())
-    columns = (
+    columns: Any = (
         [getattr(x, name) for x in episodes] for name in ("observations", "actions", "rewards")
     )
     ends = [np.any(episode.terminations[-1:]) for episode in episodes]
     spaces = Spaces.of(dataset.observation_space, dataset.action_space)
-    return _task(spaces, *columns, ends, features, horizon, score_on)  # type: ignore[call-arg]
+    return _task(spaces, *columns, ends, features, horizon, score_on)  # type: ignore[call-arg, arg-type]
 
 
 def _task(

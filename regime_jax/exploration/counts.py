@@ -17,6 +17,7 @@ from regime_jax.exploration.batches import Batch, explore_in_batches
 from regime_jax.exploration.offsets import divided_offset, updated_offset
 from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, Optimist, episode_noise
 from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.caution import unseen_share
 from regime_jax.mdp.dynamics import Dense, Sparse, at, linear_scores
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.passes import solve
@@ -158,9 +159,12 @@ class Counts:
             starts=self.starts.at[states[:, 0]].add(weights[:, 0]),
         )
 
-    def support(self, model: MDP) -> Float[Array, "T A S"]:
-        """The visits of each pair."""
-        return self.counts.sum(1)
+    @kernel()
+    def pessimistic(self, pessimism: Any) -> MDP:
+        """The model for logs."""
+        model = self.model()
+        unseen = unseen_share(self.counts.sum(1), pessimism) * model.running
+        return dataclasses.replace(model, unseen=unseen)
 
     def _features_with(self, episodes: Trajectory) -> Float[Array, "T d A S"]:
         if not self.observed:

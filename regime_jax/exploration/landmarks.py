@@ -121,11 +121,13 @@ class LandmarkPlanner:
         built = _build(self.memory, self.starts, self.horizon)
         return _described(*built, self.generic, self.spaces, self.offset, self.memory.ended)
 
-    def support(self, model: LandmarkModel) -> Float[Array, "A S"]:
-        """How well each pair is known: fully, or not at all if its transitions are too far away."""
+    def pessimistic(self, pessimism: Any) -> LandmarkModel:
+        """The model for logs. A pair is wholly unseen if its transitions are too far away."""
+        model = self.model()
         distances = jnp.where(self.memory.used.any(1)[:, None], model.novelty, jnp.inf)
         usual = jnp.nanquantile(jnp.where(model.running, distances.min(0), jnp.nan), USUAL)
-        return jnp.where(distances <= REACH * usual, jnp.inf, 0)
+        unseen = (distances > REACH * usual) & model.running
+        return dataclasses.replace(model, unseen=unseen.astype(float))
 
     def _dynamics(self) -> LandmarkModel:
         model = _build(self.memory, self.starts, self.horizon)[0]

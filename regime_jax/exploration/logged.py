@@ -17,9 +17,11 @@ from regime_jax.exploration.regression import Regression
 from regime_jax.interfaces import Model, Trajectory
 from regime_jax.mdp.finite import MDP, feature_table
 from regime_jax.mdp.offsets import without_offset
-from regime_jax.planning.coverage import PESSIMISM, pessimistic
 from regime_jax.worlds.logs import Logs
 from regime_jax.worlds.simulator import Simulator
+
+# More would protect near-expert logs no better, and would cost value on random ones.
+PESSIMISM = 0.25
 
 
 @public
@@ -91,8 +93,7 @@ def model_of_logs(logs: Logs, name: Any, ridge: Array | None) -> Model:
 
 
 def _model(planner: Any, pessimism: Any) -> Any:
-    model = planner.model()
-    return model if pessimism is None else pessimistic(model, planner.support(model), pessimism)
+    return planner.model() if pessimism is None else planner.pessimistic(pessimism)
 
 
 def _check_episodes(states: Any, actions: Any) -> None:

@@ -13,6 +13,7 @@ from regime_jax._core.tracing import kernel, record, static
 from regime_jax.exploration.batches import Batch, explore_in_batches
 from regime_jax.exploration.optimism import RELATIVE_RIDGE, Optimism, Optimist, episode_noise
 from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.caution import unseen_share, visits_worth
 from regime_jax.mdp.dynamics import Basis, LowRank, Repair, at, combine, linear_scores
 from regime_jax.mdp.finite import MDP
 from regime_jax.mdp.rollouts import Path, episodes_along
@@ -187,10 +188,12 @@ class Regression:
         tables = dynamics, self.features, initial, horizon, self.basis_table
         return MDP(*tables, widths=widths, offset=self.offset)
 
-    def support(self, model: MDP) -> Float[Array, "T A S"]:
-        """The visits that each pair's width is worth. For one-hot features they are its own."""
+    def pessimistic(self, pessimism: Any) -> MDP:
+        """The model for logs. A pair counts for the visits that its width is worth."""
+        model: Any = self.model()
         before = jax.vmap(squared_widths, (None, 0))(covariance_factor(self.prior()), self.basis)
-        return visits_worth(before, model.widths**2)  # type: ignore[operator]
+        unseen = unseen_share(visits_worth(before, model.widths**2), pessimism)
+        return dataclasses.replace(model, unseen=unseen)
 
     def _regressed(self, prior: Float[Array, "r r"]) -> tuple[LowRank, Float[Array, "T A S"]]:
         visits, moments = self._over_steps(self.visits), self._over_steps(self.moments)
@@ -214,12 +217,6 @@ def regress(
 
     measures, widths = jax.lax.map(one, jnp.arange(len(visits)))
     return LowRank(measures), widths
-
-
-def visits_worth(before: Array, after: Array) -> Array:
-    """The visits that take φᵀΛ⁻¹φ from one value to another. Zero features need none."""
-    visits = safe_divide(before - after, before * after)
-    return jnp.where(after > 0, jnp.where(after < 0.999 * before, visits, 0), 1e9)
 
 
 def covariance_factor(covariance: Float[Array, "r r"]) -> Float[Array, "r r"]:

@@ -4,6 +4,7 @@ The model is a finite linear MDP whose states at each step are the K that were s
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,9 @@ from regime_jax.exploration.regression import (
     covariance_factor,
     regress,
     repair,
-    squared_widths,
-    visits_worth,
 )
 from regime_jax.interfaces import Trajectory
+from regime_jax.mdp.caution import Confidence
 from regime_jax.mdp.finite import MDP
 from regime_jax.worlds.simulator import Simulator
 
@@ -112,10 +112,14 @@ class Samples:
         """1 for the action that was taken at each sample."""
         return jax.nn.one_hot(self.actions, self.basis.shape[2], axis=1) * self.active[:, None]
 
-    def support(self, model: MDP) -> Float[Array, "H A K"]:
-        """The visits that each pair's width is worth."""
-        before = jax.vmap(squared_widths, (None, 0))(covariance_factor(self.prior()), self.basis)
-        return visits_worth(before, model.widths**2)  # type: ignore[operator]
+    def pessimistic(self, pessimism: Any) -> MDP:
+        """The model for logs, whose plans allow at any state for how little they show there."""
+        prior, steps = self.prior(), jnp.arange(len(self.basis))
+        after = jax.lax.map(lambda taken: covariance_factor(taken @ taken.T + prior), self.taken())
+        confidence = Confidence(covariance_factor(prior), after, jnp.asarray(pessimism))
+        unseen = jax.vmap(confidence.unseen)(steps, jax.lax.collapse(self.basis, 2).mT)
+        unseen = unseen.reshape(self.basis[:, 0].shape)
+        return dataclasses.replace(self.model(), unseen=unseen, confidence=confidence)
 
     def taken(self) -> Float[Array, "H r K"]:
         return jnp.take_along_axis(self.basis, self.actions[:, None, None], 2, mode="clip")[:, :, 0]

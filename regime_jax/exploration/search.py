@@ -144,8 +144,8 @@ class Search:
     def archived(self, policies: Controller, seen: Trajectory) -> "Search":
         """Put policies, and the first of these episodes, in the place of the archive's oldest."""
         new = policies, take(seen, slice(len(policies.weights)))
-        policies, episodes = renewed((self.policies, self.episodes), new)
-        return dataclasses.replace(self, policies=policies, episodes=episodes)
+        archive = renewed((self.policies, self.episodes), new)
+        return dataclasses.replace(self, policies=archive[0], episodes=archive[1])
 
     def absorb(self, world: Any, episodes: Trajectory) -> "Search":
         """Episodes without their policies teach it nothing."""
@@ -182,7 +182,7 @@ def _random_policies(
 ) -> Controller:
     def one(key: PRNGKeyArray, gain: Array) -> Controller:
         weights = gain * jax.random.normal(key, uniform.weights.shape)
-        parts = {"centre": moments.mean, "spread": moments.spread, "random": ~uniform.random}
+        parts: Any = {"centre": moments.mean, "spread": moments.spread, "random": ~uniform.random}
         return dataclasses.replace(uniform, weights=weights, **parts)
 
     return jax.vmap(one)(numbered_keys(key, count), jnp.geomspace(*GAINS, count))

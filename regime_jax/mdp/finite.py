@@ -22,6 +22,7 @@ from regime_jax._core.tracing import (
 )
 from regime_jax._core.units import value_units
 from regime_jax.interfaces import Model, Policy, Trajectory, Visited, World
+from regime_jax.mdp.caution import CautiousPolicy, Confidence
 from regime_jax.mdp.dynamics import (
     Basis,
     ByPair,
@@ -67,6 +68,7 @@ class MDP(Traced):
             adds the same to every episode, so plans and comparisons leave it out.
         unseen: for a model of logs, each pair's chance of an outcome that they do not show. Plans
             take it to be the worst state.
+        confidence: gives that chance at any state, if these are `sampled`.
     """
 
     costly: ClassVar[bool] = False
@@ -85,6 +87,7 @@ class MDP(Traced):
     spaces: Any = None
     offset: Float[Array, "T d"] | None = None
     unseen: Float[Array, "T A S"] | None = None
+    confidence: Confidence | None = None
 
     @property
     def states(self) -> int:
@@ -241,7 +244,11 @@ class MDP(Traced):
             raise ValueError("planning for continuous states needs a linear model of the dynamics")
         weights = jax.vmap(self.dynamics.weights)(jnp.arange(self.horizon), later)
         # Q is linear in the basis, which begins with the reward features.
-        return LinearPolicy(weights.at[:, : self.dimension].add(theta), temperature)
+        whole = weights.at[:, : self.dimension].add(theta)
+        if self.confidence is None or self.dynamics.repair is None:
+            return LinearPolicy(whole, temperature)
+        level = jnp.sum(self.dynamics.repair.destination * later, 1) - later.min(1)
+        return CautiousPolicy(whole, temperature, self.confidence, weights, level)
 
     @kernel()
     def plans(self, thetas: Float[Array, "B *H d"]) -> Policy:

@@ -143,6 +143,9 @@ class Linear(Acting):
     def choose(self, scores: Array, allowed: Array | None) -> Float[Array, "A *states"]:
         raise NotImplementedError
 
+    def scores(self, step: Array, basis: Float[Array, "n r"]) -> Float[Array, "n"]:
+        return basis @ self.weights[step]
+
     @property
     def horizon(self) -> int:
         return len(self.weights)
@@ -150,7 +153,7 @@ class Linear(Acting):
     def distribution(self, world: Any, step: Array, state: Any, allowed: Array | None) -> Array:
         if world is None:
             raise ValueError("this policy is linear in a world's features: call it with world=mdp")
-        scores = world.basis_at(state, step) @ self.weights[step]
+        scores = self.scores(step, world.basis_at(state, step))
         return self.choose(scores, world.allowed_at(state) if allowed is None else allowed)
 
     def table(self, mdp: Any) -> Float[Array, "H A S"]:

@@ -238,7 +238,7 @@ def run_repeated(
     order, size = jnp.argsort(places), model.batch
 
     def run_window(state: tuple[Array, Path]) -> tuple[Array, Path]:
-        """Run the next episodes in the order of their policies, as far as one batch of plans goes."""
+        """Run the next episodes, in the order of their policies, that one batch of plans serves."""
         done, found = state
         rows = order.at[done + jnp.arange(min(WINDOW * size, count))].get(mode="clip")
         used, ranks = jnp.unique(places[rows], return_inverse=True, size=len(rows))

@@ -72,15 +72,13 @@ def conclude(key: PRNGKeyArray, world: World, state: State, settings: Fitting) -
         return plan_log_linear(model, theta, radius=radius, bonus=bonus)
 
     fixed = jax.lax.stop_gradient
-    trial = covered = gain = None
+    known, trial, covered, gain = fixed((dynamics, network, theta)), None, None, None
     if has_trials(world, settings) and isinstance(dynamics.planner, Search):
-        known = fixed((dynamics, network, theta))
         dynamics, policy, trial, gain = search_last(key, constant(world), *known, settings.planner)
         error, lead = jnp.zeros(()), trial.delivered.mean - trial.baseline
         suspect = ~(lead > 2 * trial.delivered.error)
     elif has_trials(world, settings):
-        known = fixed((dynamics, theta))
-        last = tried(key, constant(world), *known, lambda x: fixed(plan(x)), fixed(network))
+        last = tried(key, constant(world), *known, lambda model: fixed(plan(model)))
         dynamics, policy, trial = last.dynamics, last.policy, last.trial
         error, suspect = trial.shortfall, trial.falls_short()
     else:

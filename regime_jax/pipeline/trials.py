@@ -117,9 +117,9 @@ def tried(
     key: PRNGKeyArray,
     world: World,
     dynamics: Dynamics,
+    network: Network | None,
     theta: Float[Array, "*H d"],
     plan: Callable[[Model], Policy],
-    network: Network | None,
 ) -> Attempt:
     """Plan and try, learning from each trial that falls short. The best policy is kept."""
     size = episodes_within(TRIAL, world.horizon)

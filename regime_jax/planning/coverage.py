@@ -1,6 +1,5 @@
 """What logged episodes leave uncovered, for a model that was learned from them alone."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,9 +10,6 @@ from regime_jax._core.tracing import kernel, public, record
 from regime_jax.interfaces import Model, Policy
 from regime_jax.mdp.finite import checked_model
 from regime_jax.mdp.policies import checked_policy
-
-# A pair's outcomes are taken to include this many that were never seen, and that are the worst.
-PESSIMISM = 0.25
 
 
 @record
@@ -53,10 +49,3 @@ def coverage_of(model: Any, policy: Policy) -> Coverage:
     untried = jnp.mean(unseen == 1, where=jnp.broadcast_to(logged, unseen.shape))
     covered, steps = model.covered_steps(policy)
     return Coverage(jnp.clip(1 - safe_divide(covered, steps), 0, 1), untried)
-
-
-@kernel()
-def pessimistic(model: Any, visits: Float[Array, "*T A S"], pessimism: Any = PESSIMISM) -> Any:
-    """The model whose plans expect the worst of outcomes that so many visits may have missed."""
-    unseen = jnp.where(visits > 0, pessimism / (jnp.where(visits > 0, visits, 1) + pessimism), 1)
-    return dataclasses.replace(model, unseen=unseen * model.running)

@@ -104,7 +104,7 @@ class Network:
 
         def unravel(weights: Float[Array, "P"]) -> Any:
             found = iter(split(weights))
-            return form.unflatten(next(found) if trained([leaf]) else leaf for leaf in leaves)
+            return jax.tree.unflatten(form, (next(found) if trained([x]) else x for x in leaves))
 
         return unravel
 

@@ -99,7 +99,7 @@ def untrained(key: PRNGKeyArray, model: Any, settings: NeuralReward) -> Network:
     gain = jnp.asarray(1 if own else 1 / episode_factor(model.horizon), float)
     units = (0 * centre, jnp.ones_like(spread)) if own else (centre, spread)
     none: Any = None
-    functions = None if own else settings.hidden, settings.init, settings.apply
+    functions: Any = None if own else settings.hidden, settings.init, settings.apply
     blank = Network(none, none, none, none, *units, gain, *functions)
 
     def draw(key: PRNGKeyArray) -> tuple[Array, Array]:

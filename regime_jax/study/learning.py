@@ -141,7 +141,7 @@ def _sides(study: Study, state: State, room: int) -> Sides:
         room, 2, -1
     )
     inputs = np.zeros((*active.shape, len(network.centre)))
-    inputs[active] = inputs_of(model, study.column("features"))
+    inputs[active] = inputs_of(model, jnp.asarray(study.column("features")))
     return Sides(
         jnp.asarray(inputs, float), jnp.asarray(active), jnp.zeros((room, network.dimension))
     )

@@ -145,7 +145,7 @@ def _fitted(study: Study, known: Comparisons, state: State, outcome: Outcome) ->
         # No one reads a generic feature's weight, and there are more of them than answers.
         notes = [note for note in weights.notes if not note.startswith(("Separated", "Not ident"))]
         weights = dataclasses.replace(weights, notes=notes)
-    covered = outcome.coverage and str(outcome.coverage)
+    covered = None if outcome.coverage is None else str(outcome.coverage)
     shared = agreement(pairs, known.labels)
     return Report(**vars(weights), scale=scale, agreement=shared, neural=neural, coverage=covered)
 

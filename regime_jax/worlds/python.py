@@ -153,7 +153,7 @@ class PythonWorld(Described):
 
         def act(step: int, states: np.ndarray, masks: np.ndarray | None) -> list[Any]:
             if not self.actions:
-                return [generator.uniform(*self.spaces.bounds or ())]
+                return [generator.uniform(*np.array(self.bounds))]
             return [generator.choice(self.actions if masks is None else np.flatnonzero(masks))]
 
         with self.lock:
