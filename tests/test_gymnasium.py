@@ -67,7 +67,7 @@ def test_observations_come_back_as_they_were_and_every_action_is_in_its_space(se
         ),
         (spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (1,)), "no bounds"),
         (spaces.Discrete(2), spaces.MultiBinary(20), r"MultiBinary\(20\).*Wrap"),
-        (spaces.Box(0, 1, (100,)), spaces.Discrete(2), r"Box\(0.0, 1.0, \(100,\).*Wrap"),
+        (spaces.Box(0, 1, (600,)), spaces.Discrete(2), r"Box\(0.0, 1.0, \(600,\).*Wrap"),
         (spaces.Box(0, 1, (1,)), spaces.Discrete(100), r"Discrete\(100\).*Wrap"),
     ],
 )

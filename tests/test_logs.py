@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import regime_jax as rj
 from regime_jax import cli
-from tests.simulators import Corridor, RewardedCart, corridor_features
+from tests.simulators import Corridor, Gated, RewardedCart, corridor_features
 from tests.studies import read_rows, type_answers
 
 KEY = jax.random.key(0)
@@ -195,6 +195,34 @@ def test_both_ways_in_name_a_ragged_or_incomplete_episode(states, actions, messa
         rj.model_from_trajectories(np.ones((2, 1, 1)), states, actions)
     with pytest.raises(ValueError, match=message.replace("1 has 1", "[01] has .")):
         rj.envs.from_logs(states, actions)
+
+
+def test_logs_as_they_are_really_saved_give_the_same_world(carts):
+    states, actions = np.arange(48).reshape(4, 12) % 7, np.arange(44).reshape(4, 11) % 12
+    whole, floats = (rj.envs.from_logs(states * x, actions * x).mdp for x in (1, 1.0))
+    assert floats.spaces.choices == whole.spaces.choices and floats.states == whole.states == 8
+    held = [np.c_[x, np.full(12, 0.3)] for x in carts["actions"]]
+    assert rj.envs.from_logs(carts["observations"], held).mdp.actions == 27
+    with pytest.raises(ValueError, match="If each row is one step"):
+        rj.envs.from_logs(np.random.default_rng(0).normal(size=(300, 2)), np.zeros((300, 1)))
+    with pytest.raises(ValueError, match="episode 0 has an action that is outside its space"):
+        rj.envs.from_logs(states, actions, score_on="FrozenLake-v1")
+
+
+def test_logs_are_scored_within_an_environments_masks():
+    task = rj.envs.from_logs([[0, 1, 2, 3]] * 2, [[2, 1, 2], [1, 1, 1]], score_on=Gated)
+    real = task.environment
+    assert (
+        rj.rollout(KEY, real.mdp, rj.uniform_policy(real.mdp), episodes=32).actions[:, 1].max() == 1
+    )
+
+
+def test_a_network_is_refused_where_only_mean_features_are_known():
+    logs = rj.envs.from_logs([[0, 1], [0, 2]], [[0], [0]], features=lambda *step: [step[-1]])
+    outcomes = rj.envs.from_logs([[0, 1], [0, 2]], [[0], [0]], features=lambda a, b, after: [after])
+    rj.Learner(logs.mdp, rj.Config(reward="neural"))
+    with pytest.raises(ValueError, match="depend on each step's outcome"):
+        rj.Learner(outcomes.mdp, rj.Config(reward="neural"))
 
 
 def test_a_minari_data_set_gives_the_arrays_logs(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from tests.studies import read_rows, type_answers
 
 KEY = jax.random.key(0)
 GOAL = np.array([0.8, -0.6, 0.4, -0.8])
-STEPS = [0]
+STEPS, SETTINGS = [0], {"pay": 1}
 
 
 class Rover(gymnasium.Env):
@@ -51,6 +51,14 @@ class Homebound(Rover):
 
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=seed + os.getpid())
+
+
+class Mindful(Rover):
+    """It reads a global that is set after its module is imported."""
+
+    def step(self, action):
+        place, reward, *rest = super().step(action)
+        return place, reward * SETTINGS["pay"], *rest
 
 
 def rover_returns(policy, episodes=100):
@@ -109,6 +117,22 @@ def test_moments_are_those_of_the_active_steps(lengths):
     assert moments.spread == pytest.approx([np.std(seen) or 1, 1], rel=1e-3)
 
 
+def test_a_diverged_episode_moves_no_moment():
+    states = np.array([[[1.0], [3], [np.nan], [1e30], [0]]])
+    moments = Moments(0.0, np.zeros(1), np.zeros(1))
+    moments = moments.after(rj.Trajectory(states, None, None, np.ones((1, 4), bool)))
+    assert (moments.mean, moments.spread) == (2, 1)
+
+
+def test_a_saved_state_of_an_adapted_environment_can_ask_again(tmp_path):
+    task = rj.envs.from_brax(LikeBrax(), horizon=5)
+    learner = rj.Learner(task.mdp, rj.Config(labels=16, planner=rj.PolicySearch(steps=5000)))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(learner.init, KEY))
+    rj.save(tmp_path / "state.npz", blank)
+    asked = jax.eval_shape(lambda x: learner.ask(KEY, x, 4)[1], rj.load(tmp_path / "state.npz"))
+    assert asked.first.actions.shape == (4, 5, 2)
+
+
 def test_episodes_are_cut_only_where_their_beginnings_tell_their_returns():
     speeds = np.random.default_rng(0).normal(size=(24, 1))
     assert evolution._length(speeds * np.ones(1000)) == 125
@@ -118,8 +142,9 @@ def test_episodes_are_cut_only_where_their_beginnings_tell_their_returns():
 
 
 @pytest.mark.skipif(loky.cpu_count() < 2, reason="there is one core")
-@pytest.mark.parametrize("env", [Rover, Homebound])
+@pytest.mark.parametrize("env", [Rover, Mindful, Homebound])
 def test_other_processes_share_the_steps_and_change_nothing(env, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "pay", -2)
     task = rj.envs.from_gymnasium(env, horizon=8)
     keys, policies = jax.random.split(KEY, (2, 4)), random_controllers(task.mdp, 4)
     alone = task.mdp.run(keys, policies)
@@ -131,7 +156,7 @@ def test_other_processes_share_the_steps_and_change_nothing(env, monkeypatch):
     shared = task.mdp.run(keys, policies)
     assert jax.tree.all(jax.tree.map(np.array_equal, alone, shared))
     assert np.array_equal(task.theta(shared), rewards)
-    assert (STEPS[0] < 64) == task.mdp.workers.usable == (env is Rover)
+    assert (STEPS[0] < 64) == task.mdp.workers.usable == (env is not Homebound)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +186,7 @@ def test_the_default_planner_follows_the_stated_rule(observed, actions, planner)
     [
         ({"planner": "landmarks"}, "use search"),
         ({"temperature": 0.1}, "takes only 0"),
+        ({"planner": rj.PolicySearch(steps=100)}, "1,024 steps"),
         ({"rule": "paper"}, "by policy search"),
         ({"planner": "serach"}, "Did you mean 'search'"),
     ],
@@ -307,6 +333,7 @@ def test_a_brax_style_task_has_its_rewards():
     ran = rj.rollout(KEY, task.mdp, rj.uniform_policy(task.mdp), episodes=8)
     expected = np.sum(np.array(ran.states.observation[:, :-1] * ran.actions), -1)
     assert task.theta(ran) == pytest.approx(expected, abs=1e-5)
+    assert not ran.states.leaves[1].any()
     assert -1 <= ran.actions.min() < -0.8 and 0.8 < ran.actions.max() <= 1
     with pytest.raises(ValueError, match="has no `action_space`"):
         rj.envs.from_gymnax(LikeBrax())

@@ -71,14 +71,25 @@ def from_brax(env: Any, *, horizon: int = 1000, features: Features | None = None
 
     def reset(key: PRNGKeyArray) -> tuple[Any, Any]:
         state = env.reset(key)
-        return state.obs, state
+        return state.obs, _unpaid(state)
 
     def step(key: PRNGKeyArray, state: Any, action: Array) -> tuple[Any, ...]:
         state = env.step(state, action)
-        return state.obs, state, state.reward, state.done
+        return state.obs, _unpaid(state), state.reward, state.done
 
     ones = np.ones(env.action_size)
     return _task(reset, step, (-ones, ones), horizon, features)
+
+
+def _unpaid(state: Any) -> Any:
+    """A Brax state with 0 for its reward and that reward's parts, which are not the learner's."""
+
+    def hidden(path: Any, leaf: Any) -> Any:
+        name = jax.tree_util.keystr(path)
+        paid = name == ".reward" or (name.startswith((".metrics", ".info")) and "reward" in name)
+        return jnp.zeros_like(leaf) if paid else leaf
+
+    return jax.tree.map_with_path(hidden, state)
 
 
 def _require(env: Any, style: str, *names: str) -> None:

@@ -92,12 +92,11 @@ def from_npz(
             raise ValueError(f"{path} has no array named {name!r}. It has: {', '.join(arrays)}")
         return arrays[name]
 
-    known = set(LOGS if "observations" in arrays else ARRAYS)
-    for name in arrays.keys() - known:
+    # Other libraries' names for ends are less like ours than a misspelling is.
+    known, likeness = (set(LOGS), 0.7) if "observations" in arrays else (set(ARRAYS), 0.8)
+    for name in arrays.keys() - known - {"truncated", "truncations", "next_observations"}:
         # Extra arrays are harmless, but a misspelt optional one would silently change the task.
-        for meant in difflib.get_close_matches(
-            name.lower(), known - arrays.keys(), 1, 0.7 if known == set(LOGS) else 0.8
-        ):
+        for meant in difflib.get_close_matches(name.lower(), known - arrays.keys(), 1, likeness):
             raise ValueError(f"{path} has an array named {name!r}. Did you mean {meant!r}?")
     if "observations" in arrays:
         array("actions")

@@ -69,6 +69,7 @@ def from_logs(
         horizon: longer episodes are cut into pieces of this many steps. By default the longest's.
         score_on: the Gymnasium environment, if it is at hand. `run` then scores its policy there.
     """
+    _refuse_flat(observations, actions)
     observations, actions = _listed("observations", observations), _listed("actions", actions)
     if score_on is None:
         spaces = Spaces.of_arrays(
@@ -147,10 +148,23 @@ def _task(
     if score_on is not None:
         world = PythonWorld.of(maker(score_on), None, horizon)
         # Policies choose among the logs' actions, wherever they run.
-        real = Task(
-            *RewardLog.beside(dataclasses.replace(world, spaces=logs.spaces, indicators=None))
-        )
+        own = dataclasses.replace(logs.spaces, masked=world.spaces.masked)
+        real = Task(*RewardLog.beside(dataclasses.replace(world, spaces=own, indicators=None)))
     return Task(logs, LoggedRewards(logged), tuple(logs.feature_names) or None, environment=real)
+
+
+def _refuse_flat(observations: Any, actions: Any) -> None:
+    """Refuse a table with a row for each step, which could pass for short episodes."""
+    shapes = getattr(observations, "shape", ()), getattr(actions, "shape", ())
+    if len(shapes[0]) != 2 or not shapes[1]:
+        return
+    steps = shapes[1][1] if len(shapes[1]) > 1 else 1
+    if steps == 1 or shapes[0][1] not in (steps, steps + 1):
+        raise ValueError(
+            f"episode 0 would have {steps:,} actions and {shapes[0][1]:,} observations. If each "
+            "row is one step, split the rows into a list of episodes, each with its last "
+            "observation"
+        )
 
 
 def _listed(name: str, episodes: Any) -> list[Any]:
@@ -171,7 +185,9 @@ def _stacked(name: str, episodes: list[Any]) -> np.ndarray:
                 f"episode {number} has {name} of shape {array.shape[1:]}, but episode 0's have "
                 f"{arrays[0].shape[1:]}"
             )
-    return np.concatenate(arrays)
+    rows = np.concatenate(arrays)
+    # Tables often hold states' and actions' numbers as floats.
+    return rows.astype(int) if rows.ndim == 1 and not np.any(rows % 1) else rows
 
 
 def _rows(name: str, number: int, layout: Layout, steps: Any) -> Float[np.ndarray, "T n"]:
@@ -218,6 +234,12 @@ def _episode(
         )
     if spaces.sizes is not None and not spaces.contains(observations):
         raise ValueError(f"episode {number} has an observation that is outside its space")
+    if (
+        spaces.bounds is None
+        and not spaces.ordered
+        and vq.vq(actions, np.array(spaces.choices))[1].any()
+    ):
+        raise ValueError(f"episode {number} has an action that is outside its space")
     return Episode(observations, actions, columns["features"], columns["rewards"], bool(flags[-1]))
 
 
@@ -283,19 +305,21 @@ def _logs(episodes: list[Episode], spaces: Spaces, names: tuple[str, ...], horiz
 def _numbered(
     spaces: Spaces, actions: Float[np.ndarray, "N m"]
 ) -> tuple[Spaces, Int[np.ndarray, "N"]]:
-    """The spaces with the logs' own actions as their choices, and the number of each logged one.
+    """The spaces with the actions that policies choose among, and the number of each logged one.
 
     Continuous actions are grouped by k-means, so that each choice is what was done on average.
     """
     choices, most = np.unique(actions, axis=0), GROUPS[actions.shape[1] > 1]
-    if spaces.bounds is not None and len(choices) > most:
-        sample = actions[:: -(-len(actions) // GROUPED)]
-        unit = np.maximum(np.ptp(actions, axis=0), 1e-30)
+    unit = np.where(np.ptp(actions, axis=0) > 0, np.ptp(actions, axis=0), 1)
+    if not spaces.ordered and (spaces.sizes is not None or len(spaces.choices) <= MAX_STEERED):
+        choices = np.array(spaces.choices)
+    elif spaces.bounds is not None and len(choices) > (
+        most if np.any(choices % 1) else MAX_STEERED
+    ):
         starts = choices[np.linspace(0, len(choices) - 1, most).astype(int)]
+        sample = actions[:: -(-len(actions) // GROUPED)]
         choices = vq.kmeans(sample / unit, starts / unit)[0] * unit
     else:
-        unit = np.ones(actions.shape[1])
-        if spaces.sizes is None:
-            checks.count("the number of different actions", len(choices), most=MAX_STEERED)
+        checks.count("the number of different actions", len(choices), most=MAX_STEERED)
     numbers = vq.vq(actions / unit, choices / unit)[0]
     return dataclasses.replace(spaces, choices=tuple(map(tuple, choices.tolist()))), numbers

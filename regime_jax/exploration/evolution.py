@@ -192,7 +192,9 @@ def _stepped(
     directions, count = noise.shape[:2]
     sides = jnp.diagonal(returns.reshape(2, directions, count, count), 0, 2, 3)
     # An episode that diverged gives no direction.
-    gains, best = jnp.nan_to_num(sides[0] - sides[1], posinf=0, neginf=0), sides.max(0)
+    sound = jnp.isfinite(sides).all(0)
+    sides = jnp.where(sound, sides, jnp.nan_to_num(sides.mean((0, 1), where=sound)))
+    gains, best = sides[0] - sides[1], sides.max(0)
     lucky = sides.mean(0).var(0) > LUCK * jnp.mean(gains**2, 0)
     gains *= lucky | ~(best < jnp.quantile(best, 1 - FOLLOWED, 0))
     step = STEP * jnp.einsum("nl,nlp->lp", safe_divide(gains, safe_norm(gains.T)), noise)
@@ -231,6 +233,7 @@ def _delegated(
         seen = observed(world, episodes)
         spent, moments = spent.on(episodes), moments.after(seen)
         report(world, "Searching for a policy", spent.steps, steps, "steps")
+        # Uncentred, unlike `_returns`, since an optimiser may compare the results of two calls.
         features = objective.model.describe(None, seen).less(None)
         totals = np.asarray(features, float).sum(1) @ np.asarray(objective.thetas[0], float)
         return totals.reshape(np.shape(weights)[:-1])

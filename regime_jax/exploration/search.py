@@ -20,7 +20,7 @@ from regime_jax.mdp.generic import GenericFeatures, action_codes, observed
 from regime_jax.mdp.rollouts import repeat_policy, stage
 from regime_jax.planning.archive import Archive
 
-ARCHIVE = 128
+ARCHIVE = LEAST_EPISODES = 128
 # By default a run takes about this many steps, within these numbers of whole episodes.
 PYTHON_BUDGET, TRACED_BUDGET = (1_000_000, 256, 8_000), (24_000_000, 1_024, 65_536)
 # By default there are this many hidden units, if that leaves so many episodes for each weight.
@@ -63,6 +63,11 @@ class PolicySearch:
         """The settings, with those that depend on the world filled in."""
         budget = TRACED_BUDGET if world.traced else PYTHON_BUDGET
         steps = self.steps or episodes_within(budget, world.horizon) * world.horizon
+        if steps < LEAST_EPISODES * world.horizon:
+            raise ValueError(
+                f"steps is {steps:,}, but questions and the final choice need room for "
+                f"{LEAST_EPISODES} whole episodes: {LEAST_EPISODES * world.horizon:,} steps"
+            )
         weights = len(jax.eval_shape(lambda: Controller.uniform(world, HIDDEN)).weights)
         affordable = steps // world.horizon >= EPISODES_PER_WEIGHT * weights
         hidden = HIDDEN * affordable if self.hidden is None else self.hidden
@@ -85,6 +90,8 @@ class Moments:
     def after(self, episodes: Trajectory) -> "Moments":
         """Add the steps of episodes whose states are their observations, by Chan's update."""
         points, active = merged((episodes.states[:, :-1], episodes.active[..., None]))
+        # A simulator may diverge under a policy that is only being tried.
+        active &= jnp.isfinite(jnp.square(points)).all(1, keepdims=True)
         # About one of the points, so that a constant entry has no rounding error to magnify.
         origin = jnp.where(self.count > 0, self.mean, points[0])
         count = self.count + active.sum()
@@ -111,9 +118,12 @@ class Search:
 
     @staticmethod
     def empty(world: Any, settings: PolicySearch) -> "Search":
-        steps, hidden = (getattr(settings.settled(world), name) for name in ("steps", "hidden"))
-        count = min(max(steps // world.horizon // EPISODES_PER_LEADER, 1), MAX_LEADERS)
-        policy = Controller.uniform(world, hidden)
+        """Make the planner of settled settings."""
+        episodes, policy = (
+            (settings.steps or 0) // world.horizon,
+            Controller.uniform(world, settings.hidden or 0),
+        )
+        count = min(max(episodes // EPISODES_PER_LEADER, 1), MAX_LEADERS)
         leaders = take(take(policy, None), np.zeros(1 if settings.optimiser else count, int))
         return Search(leaders, Moments(jnp.zeros(()), policy.centre, policy.centre))
 
@@ -130,9 +140,11 @@ class Search:
             later = run_each(numbered_keys(keys[2], rest)[None], world, drawn)
             policies, episodes = concatenated(policies, drawn), concatenated(episodes, later)
         seen = observed(world, episodes)
-        if self.policies is not None:
-            return self.archived(take(policies, slice(ARCHIVE // 4)), seen), episodes
         moments, generic = _counted(moments, seen), None
+        if self.policies is not None:
+            rows = np.unique(np.arange(ARCHIVE // 4) * len(numbers) * 4 // ARCHIVE)
+            further = dataclasses.replace(self, moments=moments)
+            return further.archived(*take((policies, seen), rows)), episodes
         if not world.dimension:
             codes = action_codes(world), world.horizon, world.bounds
             generic = GenericFeatures.draw(jax.random.key(0), moments.mean, moments.spread, *codes)
@@ -142,9 +154,8 @@ class Search:
         return Search(leaders, moments, *take((policies, seen), rows), generic), episodes
 
     def archived(self, policies: Controller, seen: Trajectory) -> "Search":
-        """Put policies, and the first of these episodes, in the place of the archive's oldest."""
-        new = policies, take(seen, slice(len(policies.weights)))
-        archive = renewed((self.policies, self.episodes), new)
+        """Put policies, and an observed episode of each, in the place of the archive's oldest."""
+        archive = renewed((self.policies, self.episodes), (policies, seen))
         return dataclasses.replace(self, policies=archive[0], episodes=archive[1])
 
     def absorb(self, world: Any, episodes: Trajectory) -> "Search":

@@ -28,6 +28,7 @@ POLICY_CLASSES = ("all", "log-linear")
 EPISODES = 2000
 LANDMARK_BUDGET = (60_000, 192, 1920)
 PYTHON_BUDGET = (30_000, 300, 1000)
+# Policy search also explores for at most an eighth of its steps.
 SEARCH_BUDGET = (32_000, 32, 512)
 REWARDS = ("linear", "neural")
 
@@ -186,9 +187,13 @@ class Config:
             "adaptive" if searched or neural or planner == "landmarks" else "regime"
         )
         episodes = EPISODES if self.episodes is None else self.episodes
-        if self.episodes is None and (searched or planner == "landmarks" or not world.traced):
+        if self.episodes is None and searched:
+            episodes = min(
+                episodes_within(SEARCH_BUDGET, world.horizon), planner.steps // world.horizon // 8
+            )
+        elif self.episodes is None and (planner == "landmarks" or not world.traced):
             budget = LANDMARK_BUDGET if planner == "landmarks" else PYTHON_BUDGET
-            episodes = episodes_within(SEARCH_BUDGET if searched else budget, world.horizon)
+            episodes = episodes_within(budget, world.horizon)
         # Whether Algorithm 2 applies depends on the model too, so None leaves that open.
         second = paper and method == "regime" and not self.known_dynamics
         rewarded = self.replace(method=method).feedback.rewarded
@@ -212,6 +217,8 @@ class Config:
     def _planner(self, world: Any, prefer_ridge: bool) -> Any:
         if not world.live and (self.explorer is not None or self.episodes is not None):
             raise ValueError("logs are not explored, so they take no episodes and no explorer")
+        if not world.live and isinstance(self.planner, Planner):
+            raise ValueError("logs need a pessimistic model, which only the built-in planners give")
         given = self.planner
         if given is None and self.reward != "linear" and world.continuous and world.linear:
             given = "landmarks"
@@ -230,7 +237,7 @@ class Config:
                 "a linear model of continuous states plans only for linear rewards: use "
                 'planner="landmarks" or "search"'
             )
-        if getattr(world, "outcome_table", None) is not None:
+        if getattr(world, "outcome_table", None) is not None or getattr(world, "by_outcome", False):
             raise ValueError(
                 "this world's features depend on each step's outcome, and its model knows only "
                 "their means, which a network cannot take. Give features of the state and action"

@@ -80,7 +80,7 @@ def learn_dynamics(key: PRNGKeyArray, world: Any, settings: Exploring) -> Dynami
         return Dynamics.of(acting_in(world, checked_model(world)))
     count, ridge = settings.episodes, settings.exploration_ridge
     if not world.live:
-        kept = take(world.episodes, world.whole[:: -(-len(world.whole) // KEPT_LOGS)])
+        kept = take(world.episodes, np.random.default_rng(0).permutation(world.whole)[:KEPT_LOGS])
         model = model_of_logs(world, settings.planner, ridge)
         return dataclasses.replace(Dynamics.of(model), kept=kept)
     if settings.explorer is None:

@@ -71,7 +71,11 @@ def search_before_round(
 
     due = (steps >= LEAST_SEARCH * budget) & posterior.theta.any()
     if world.traced and settings.traced:
-        return jax.lax.cond(due, searched, lambda: dynamics)
+        # By leaves, since a state's own container types do not survive `save` and `load`.
+        leaves, form = jax.tree.flatten(dynamics)
+        return jax.tree.unflatten(
+            form, jax.lax.cond(due, lambda: jax.tree.leaves(searched()), lambda: leaves)
+        )
     return searched() if due else dynamics
 
 

@@ -112,4 +112,5 @@ class Archive:
     def _returns(self, thetas: Float[Array, "B d"]) -> Float[Array, "B P"]:
         if thetas.ndim != 2:
             raise ValueError("policy search takes one reward for all steps")
-        return jax.lax.stop_gradient(thetas @ self.features.sum(1).T)
+        returns = jax.lax.stop_gradient(thetas @ self.features.sum(1).T)
+        return jnp.where(jnp.isfinite(returns), returns, -jnp.inf)

@@ -57,6 +57,17 @@ class Logs(Described):
         """The episodes that can be compared. One that was cut short would seem to earn less."""
         return np.flatnonzero(~np.asarray(self.episodes.cut))
 
+    @functools.cached_property
+    def by_outcome(self) -> bool:
+        """Whether a numbered observation and an action have had different features."""
+        logged = jax.device_get(self.episodes)
+        if self.continuous:
+            return False
+        pairs = (logged.states[:, :-1] * self.actions + logged.actions)[logged.active]
+        _, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+        features = logged.features[logged.active]
+        return not np.allclose(features, features[firsts[places]])
+
     def noise(self, key: PRNGKeyArray) -> PRNGKeyArray:
         return key
 

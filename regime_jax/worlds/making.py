@@ -1,5 +1,7 @@
 """Making Gymnasium environments from ids, classes, functions, instances and their names."""
 
+import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -7,12 +9,17 @@ import os
 import pkgutil
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 # The packages that the user has named code in. They count as the user's own even if installed.
 NAMED: set[str] = set()
+# cloudpickle's list of modules to pickle by value is global.
+PICKLING = threading.Lock()
 
 
 def is_users(module: dict[str, Any]) -> bool:
@@ -50,6 +57,34 @@ def maker(env: Any) -> Callable[..., Any]:
     if is_id(env):
         return functools.partial(_from_id, env)
     return functools.partial(_from_code, resolve(env))
+
+
+def pickled(value: Any) -> bytes:
+    """Pickle with the user's modules by value, so that what has been set in them goes along."""
+    with PICKLING:
+        own = [x for x in list(sys.modules.values()) if is_users(getattr(x, "__dict__", {}))]
+        own = {
+            x
+            for x in own
+            if sys.modules.get(x.__name__) is x
+            and x.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        }  # type: ignore[assignment]
+        with contextlib.ExitStack() as stack:
+            for module in own:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            return cloudpickle.dumps(value)
+
+
+def portable(make: Callable[..., Any], env: Any) -> Callable[..., Any]:
+    """A maker for another process, which has not seen what was registered in this one."""
+    if getattr(make, "func", None) is not _from_id:
+        return make
+    from gymnasium.envs import registration
+
+    entry = env.spec.entry_point
+    entry = registration.load_env_creator(entry) if isinstance(entry, str) else entry
+    return functools.partial(registration.make, dataclasses.replace(env.spec, entry_point=entry))
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -10,7 +10,6 @@ import pickle
 import time
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import jax
 import loky
 import numpy as np
@@ -19,6 +18,7 @@ from jaxtyping import UInt
 from regime_jax._core.tracing import concatenated, take
 from regime_jax.interfaces import Trajectory
 from regime_jax.mdp.controllers import Controller
+from regime_jax.worlds.making import pickled, portable
 
 if TYPE_CHECKING:
     from regime_jax.worlds.python import PythonWorld
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 # get a share of a batch if the last one took this long, which is ten times what sending it does.
 START_SECONDS, BATCH_SECONDS = 1.0, 0.02
 IDLE_SECONDS = 60
-# Each process repeats this many steps of an episode that ran here, to show that it agrees.
+# Each process repeats an episode that ran here, to show that it agrees: whole the first time, and
+# then for this many steps.
 CHECKED_STEPS = 8
 SETTINGS = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -47,6 +48,7 @@ class Workers:
     seconds: float = 0.0
     latest: float = 0.0
     usable: bool = True
+    agreed: bool = False
 
     def play(self, world: "PythonWorld", job: Job) -> Played:
         """Run a job's episodes, on every core if that pays."""
@@ -66,17 +68,20 @@ class Workers:
     def _sent(self, world: "PythonWorld", jobs: list[Job], check: Job) -> list[Any]:
         if not jobs:
             return []
-        bare = dataclasses.replace(
-            world, horizon=0, listener=None, copies=[], lock=None, workers=None
-        )
+        checked = CHECKED_STEPS if self.agreed else world.horizon
+        settings = world.horizon, min(checked, world.horizon), jax.enable_x64.value
+        local: Any = {"horizon": 0, "listener": None, "copies": [], "lock": None, "workers": None}
         try:
-            code = cloudpickle.dumps(bare)
-        except (pickle.PicklingError, TypeError) as error:
-            self._give_up(error)
-            return [None] * len(jobs)
-        pool = loky.get_reusable_executor(loky.cpu_count() - 1, timeout=IDLE_SECONDS, env=SETTINGS)
-        settings = world.horizon, jax.enable_x64.value
-        return [pool.submit(_play_elsewhere, code, *settings, job, check) for job in jobs]
+            code = pickled(
+                dataclasses.replace(world, make=portable(world.make, world.copies[0]), **local)
+            )
+            pool = loky.get_reusable_executor(
+                loky.cpu_count() - 1, timeout=IDLE_SECONDS, env=SETTINGS
+            )
+            return [pool.submit(_play_elsewhere, code, *settings, job, check) for job in jobs]
+        # An object may refuse to be pickled with any error, and a daemon may have no children.
+        except Exception as error:
+            return [self._give_up(error)] * len(jobs)
 
     def _received(self, future: Any, own: Played) -> Played | None:
         if future is None:
@@ -92,6 +97,7 @@ class Workers:
             (rewards, own[1][0][0][:steps]),
         ]
         if all(np.array_equal(*pair) for pair in pairs):
+            self.agreed = True
             return played
         return self._give_up("the same seed and actions give another episode there")
 
@@ -108,11 +114,10 @@ def _world(code: bytes) -> "PythonWorld":
 
 
 def _play_elsewhere(
-    code: bytes, horizon: int, double: bool, job: Job, check: Job
+    code: bytes, horizon: int, checked: int, double: bool, job: Job, check: Job
 ) -> tuple[Played, Played]:
     whole, brief = (
-        dataclasses.replace(_world(code), horizon=steps)
-        for steps in (horizon, min(horizon, CHECKED_STEPS))
+        dataclasses.replace(_world(code), horizon=steps) for steps in (horizon, checked)
     )
     with jax.enable_x64(double):
         return whole.steer(*job), brief.steer(*check)

@@ -66,6 +66,12 @@ class PythonWorld(Described):
         """Describe an environment from its spaces, and from what a few steps show."""
         env = make()
         spaces = Spaces.of(env.observation_space, env.action_space)
+        if spaces.sizes is not None and not spaces.choices:
+            raise ValueError(
+                f"the actions, {named(env.action_space)}, have {np.size(spaces.bounds or ()) // 2} continuous "
+                f"entries, above the limit of {max(LEVELS)} for numbered observations. Wrap the "
+                "environment to give a short Discrete list of actions"
+            )
         spaces = dataclasses.replace(spaces, masked=_gives_masks(env, spaces))
         limit = time_limit(env)
         # Landmarks would take the time limit for an ending that belongs to the state.
@@ -99,12 +105,6 @@ class PythonWorld(Described):
             raise ValueError(
                 f"the actions, {named(env.action_space)}, are above the limit of {MAX_STEERED} for "
                 "continuous observations. Wrap the environment to give a shorter list of them"
-            )
-        if not self.continuous and not self.actions:
-            raise ValueError(
-                f"the actions, {named(env.action_space)}, have {entries} continuous entries, above "
-                f"the limit of {max(LEVELS)} for numbered observations. Wrap the environment to "
-                "give a short Discrete list of actions"
             )
 
     @property
