@@ -198,7 +198,8 @@ def test_a_run_too_large_for_memory_is_refused_with_its_size(tmp_path, compiled)
         sweep(tmp_path, env=huge)
     long = {"name": "garnet", "horizon": 100, "dimension": 20}
     with pytest.raises(ValueError, match="too large for memory: it needs at least"):
-        rj.sweep(out=tmp_path, seeds=1, env=long, config={"labels": 10**5}, memory=0.5)
+        config = {"method": "rpo-explore", "labels": 10**5}
+        rj.sweep(out=tmp_path, seeds=1, env=long, config=config, memory=0.5)
     assert not compiled
     assert not (tmp_path / "sweep.json").exists()
 

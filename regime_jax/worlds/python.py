@@ -68,9 +68,9 @@ class PythonWorld(Described):
         spaces = Spaces.of(env.observation_space, env.action_space)
         if spaces.sizes is not None and not spaces.choices:
             raise ValueError(
-                f"the actions, {named(env.action_space)}, have {np.size(spaces.bounds or ()) // 2} continuous "
-                f"entries, above the limit of {max(LEVELS)} for numbered observations. Wrap the "
-                "environment to give a short Discrete list of actions"
+                f"the actions, {named(env.action_space)}, have {np.size(spaces.bounds or ()) // 2} "
+                f"continuous entries, above the limit of {max(LEVELS)} for numbered observations. "
+                "Wrap the environment to give a short Discrete list of actions"
             )
         spaces = dataclasses.replace(spaces, masked=_gives_masks(env, spaces))
         limit = time_limit(env)
