@@ -39,6 +39,10 @@ def calls(
     belief = rj.posterior(*data, scale=model.feature_scale())
     weights = rj.LogLinearPolicy(np.random.default_rng(0).normal(size=(16, 2, horizon, dimension)))
     config = rj.Config(labels=pairs, episodes=episodes)
+    learner = rj.Learner(linear, config.replace(method="adaptive"))
+    state, asked = learner.ask(KEY, learner.init(KEY))
+    answers = np.asarray(rj.teachers.bradley_terry(KEY, asked, theta))
+    told = learner.tell(state, asked, answers)
     return {
         "tabular_mdp": (partial(rj.tabular_mdp, horizon=horizon), table, features, initial),
         "sparse_mdp": (partial(rj.sparse_mdp, horizon=horizon), *lists),
@@ -84,6 +88,9 @@ def calls(
         "learned_value": (rj.learned_value, features, task, queries),
         "run": (rj.run, KEY, task, config),
         "run, adaptive": (rj.run, KEY, task, config.replace(method="adaptive")),
+        "Learner.ask": (learner.ask, KEY, told),
+        "Learner.tell": (learner.tell, state, asked, answers),
+        "Learner.result": (learner.result, KEY, told),
     }
 
 

@@ -185,7 +185,7 @@ def test_a_report_on_a_grid_shows_both_rewards(tmp_path, per_step):
     task = rj.envs.gridworld(jax.random.key(0), size=5, horizon=3)
     learned = jnp.broadcast_to(task.theta + 5, (3, 12) if per_step else (12,))
     blank = {field.name: 0 for field in dataclasses.fields(rj.Result)}
-    blank |= {"reward_map": None, "rewarded": True}
+    blank |= {"reward_map": None, "network": None, "rewarded": True}
     result = rj.Result(**blank | {"theta": learned, "policy": rj.plan(task.mdp, learned)})
     figure = rj.plots.run_report(task, result)
     true, shifted = (np.asarray(panel.images[0].get_array()) for panel in figure.axes[2:4])

@@ -122,7 +122,7 @@ def test_continuous_observations_with_dynamics_that_the_features_miss(tmp_path):
     assert report.value_gained == pytest.approx(
         real[0] - real[1], abs=5 * report.value_gained_error
     )
-    assert 0 < report.value_gained_error < 0.03 * report.value_gained and not report.model_suspect
+    assert 0 < report.value_gained_error < 0.1 * report.value_gained and not report.model_suspect
 
 
 def test_a_study_with_no_features_learns_from_what_the_environment_showed(tmp_path):

@@ -155,7 +155,7 @@ def _task(
 
 def _refuse_flat(observations: Any, actions: Any) -> None:
     """Refuse a table with a row for each step, which could pass for short episodes."""
-    shapes = getattr(observations, "shape", ()), getattr(actions, "shape", ())
+    shapes: Any = getattr(observations, "shape", ()), getattr(actions, "shape", ())
     if len(shapes[0]) != 2 or not shapes[1]:
         return
     steps = shapes[1][1] if len(shapes[1]) > 1 else 1

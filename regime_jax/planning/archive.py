@@ -67,7 +67,9 @@ class Archive:
 
     @kernel()
     def feature_scale(self) -> Float[Array, "d"]:
-        return step_units(self.generic, self.visited(), self.horizon)
+        # Adding the offset back would round what varies.
+        steps = dataclasses.replace(self, offset=None).visited()
+        return step_units(self.generic, steps, self.horizon)
 
     def describe(self, world: Any, episodes: Trajectory) -> Trajectory:
         return described(self.generic, world, episodes)
