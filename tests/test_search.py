@@ -242,6 +242,42 @@ def test_an_outside_optimiser_plugs_in():
         rj.run(KEY, task, rj.Config(labels=96, planner=lambda *arguments: np.zeros(3)))
 
 
+@jax.tree_util.register_pytree_node_class
+class Told:
+    """A planner that has been told the dynamics, and explores at random."""
+
+    def __init__(self, mdp):
+        self.mdp = mdp
+
+    def explore(self, key, world, numbers):
+        return self, rj.rollout(key, world, rj.uniform_policy(world), episodes=len(numbers))
+
+    def absorb(self, world, episodes):
+        return self
+
+    def reserve(self, episodes):
+        return self
+
+    def model(self):
+        return self.mdp
+
+    def tree_flatten(self):
+        return (self.mdp,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+def test_the_users_own_planner_gives_the_model():
+    mdp = rj.envs.garnet(KEY).mdp
+    learner = rj.Learner(mdp, rj.Config("uniform", labels=4, episodes=2, planner=Told(mdp)))
+    state, _ = learner.ask(KEY, learner.init(KEY))
+    assert (
+        np.array_equal(state.model.transitions, mdp.transitions) and state.dynamics.episodes == 10
+    )
+
+
 def test_search_obeys_masks_among_numbered_actions():
     task = rj.envs.from_gymnasium(GatedLine, horizon=3, features=lambda _, action: [action])
     result = rj.run(KEY, task, rj.Config(labels=32, rounds=2, planner=rj.PolicySearch(steps=3000)))

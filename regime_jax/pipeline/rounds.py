@@ -121,11 +121,9 @@ def next_round(
             dynamics = dynamics.absorb(world, episodes).keeping(episodes)
     sides = None
     if state.network is not None:
-        shown = jax.tree.map(
-            lambda *x: jnp.stack(x, 1),
-            *((x.features, x.active) for x in (queries.first, queries.second)),
-        )
-        sides = Sides.of(state.network, inputs_of(dynamics.model, shown[0]), shown[1])
+        both = queries.first, queries.second
+        inputs = inputs_of(dynamics.model, jnp.stack([side.features for side in both], 1))
+        sides = Sides.of(state.network, inputs, jnp.stack([side.active for side in both], 1))
     answers, ids = state.answers.with_questions(queries.differences, steps, sides)
     checks_so_far = state.forecast and state.forecast.added(predicted, realised, episodes)
     state = State(
